@@ -1,0 +1,1 @@
+"""An XLA-style HLO fusion compiler."""

@@ -1,0 +1,1 @@
+"""Turns fusions into kernels."""

@@ -1,0 +1,1 @@
+"""One body per elementwise op, in kernel IR primitives."""

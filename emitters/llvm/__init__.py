@@ -1,0 +1,1 @@
+"""Prints kernels and programs as LLVM IR."""

@@ -1,0 +1,1 @@
+"""HLO: its types, ops, text form, verifier, index maps and reference evaluator."""

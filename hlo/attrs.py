@@ -1,0 +1,64 @@
+"""The structured values in `Instruction.attrs`.
+
+Attributes go by XLA's names. Those that say what an op computes are parsed:
+
+    tuple[int, ...]   dimensions, dynamic_slice_sizes, slice_sizes, the *_dims of dot, gather and scatter,
+                      start_index_map
+    int               index, iota_dimension, index_vector_dim, exponent_bits, mantissa_bits
+    bool              indices_are_sorted, unique_indices, is_stable
+    str               direction ("LT"), type ("TOTALORDER", also when written `order=`), kind ("kLoop"),
+                      algorithm, custom_call_target (without its quotes)
+    tuple[str, ...]   operand_precision, in lower case
+    Computation       to_apply, calls, condition, body, select, scatter, true_computation, false_computation
+    tuple[Computation, ...]   branch_computations, called_computations
+    tuple[SliceDim, ...] slice;  tuple[PadDim, ...] padding;  tuple[WindowDim, ...] window
+
+An attribute that the text omits is absent. A parameter has `number`. A constant has `literal`: a logical
+NumPy array, a tuple of literals, or ELIDED. Everything else (metadata, sharding, backend_config) is `Raw`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+@dataclass(frozen=True, slots=True)
+class Raw:
+    """An attribute that is kept as written."""
+
+    text: str
+
+
+class Elided(Enum):
+    """The literal of `constant({...})`, whose values the text does not hold."""
+
+    ELIDED = "{...}"
+
+
+ELIDED = Elided.ELIDED
+
+
+@dataclass(frozen=True, slots=True)
+class SliceDim:
+    start: int
+    limit: int
+    stride: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class PadDim:
+    low: int
+    high: int
+    interior: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class WindowDim:
+    size: int
+    stride: int = 1
+    pad_low: int = 0
+    pad_high: int = 0
+    base_dilation: int = 1
+    window_dilation: int = 1
+    reversed: bool = False

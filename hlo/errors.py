@@ -1,0 +1,89 @@
+"""The errors that users see, and the source positions they point at."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+#: Characters of a source line shown on each side of the caret; constants make lines of megabytes.
+_CONTEXT = 70
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    path: str
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A stretch of a source. Lines and columns count from 1 and are worked out on demand."""
+
+    source: Source
+    start: int
+    width: int = 1
+
+    @property
+    def line(self) -> int:
+        return self.source.text.count("\n", 0, self.start) + 1
+
+    @property
+    def column(self) -> int:
+        return self.start - self.source.text.rfind("\n", 0, self.start)
+
+    def __str__(self) -> str:
+        return f"{self.source.path}:{self.line}:{self.column}"
+
+    def excerpt(self) -> str:
+        """The source line, and a caret under the span."""
+        text, line_start = self.source.text, self.start - self.column + 1
+        line_end = text.find("\n", self.start)
+        line_end = len(text) if line_end < 0 else line_end
+        first, last = max(line_start, self.start - 2 * _CONTEXT), min(line_end, self.start + 2 * _CONTEXT)
+        before = ("..." if first > line_start else "") + text[first : self.start]
+        after = text[self.start : last].rstrip() + ("..." if last < line_end else "")
+        shown = "".join(c if c.isprintable() else " " for c in before + after)
+        return f"  {shown}\n  {' ' * len(before)}{'^' * max(1, min(self.width, len(after), _CONTEXT))}"
+
+
+class Error(Exception):
+    """The base of every error that hlofuse raises."""
+
+    def __init__(self, message: str, span: Span | None = None, hint: str | None = None) -> None:
+        super().__init__(message, span, hint)  # Pickling rebuilds an exception from its args.
+        self.message, self.span, self.hint = message, span, hint
+
+    @property
+    def line(self) -> int | None:
+        return self.span.line if self.span else None
+
+    @property
+    def column(self) -> int | None:
+        return self.span.column if self.span else None
+
+    def __str__(self) -> str:
+        text = f"{self.span}: {self.message}\n{self.span.excerpt()}" if self.span else self.message
+        return f"{text}\nhint: {self.hint}" if self.hint else text
+
+
+class ParseError(Error):
+    """The text is not HLO."""
+
+
+class VerifyError(Error):
+    """The text is HLO, but an instruction breaks its op's rules."""
+
+
+class UnsupportedError(Error):
+    """The module is valid, but hlofuse or this target cannot run it."""
+
+
+class LimitError(Error):
+    """The module needs more of something than the target has."""
+
+
+class InputError(Error):
+    """An argument, an option or a file is wrong."""
+
+
+class DeviceError(Error):
+    """The target's hardware or tools are missing, or failed."""

@@ -1,0 +1,1 @@
+"""The HLO parser and printer."""

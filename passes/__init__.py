@@ -1,0 +1,1 @@
+"""Passes from HLO to HLO, and buffer assignment."""

@@ -1,0 +1,1 @@
+"""Plans fusions and outlines them."""

@@ -1,0 +1,1 @@
+"""Targets as plain data, and compile options."""

@@ -1,0 +1,1 @@
+"""Builds kernels into binaries, loads them and runs them."""

@@ -1,0 +1,1 @@
+"""The compile pipeline, executables and their explanations."""
