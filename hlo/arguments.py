@@ -1,0 +1,159 @@
+"""The arrays that a module is called with: checking the user's, and making up random ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .dtypes import DTYPES, DType, Kind
+from .errors import InputError, LimitError, UnsupportedError
+from .ir import Module
+from .shape import ArrayShape, leaves
+
+_HLO_NAMES = {dtype.numpy_name: dtype.name for dtype in DTYPES.values()}
+
+
+def parameter_shapes(module: Module) -> list[ArrayShape]:
+    """The entry's parameters, with tuples flattened depth first."""
+    return [leaf for parameter in module.entry.parameters for leaf in leaves(parameter.shape)]
+
+
+class ArgumentChecker:
+    """`check_arguments` with the look-ups done once, for an executable that is called often."""
+
+    __slots__ = ("_expected", "_shapes")
+
+    def __init__(self, shapes: Sequence[ArrayShape]) -> None:
+        self._shapes = tuple(shapes)
+        self._expected = [(_numpy_dtype(shape), shape.dims) for shape in shapes]
+
+    def __call__(self, arguments: Sequence[object]) -> list[np.ndarray]:
+        if len(arguments) != len(self._expected):
+            raise _wrong_count(self._shapes, len(arguments))
+        arrays: list[Any] = list(arguments)
+        for number, (dtype, dims) in enumerate(self._expected):
+            array = arrays[number]
+            if type(array) is np.ndarray and array.dtype is dtype and array.shape == dims:
+                flags = array.flags
+                if flags.c_contiguous and flags.aligned:
+                    continue
+            arrays[number] = _adapt(number, self._shapes[number], array)
+        return arrays
+
+
+def check_arguments(shapes: Sequence[ArrayShape], arguments: Sequence[object]) -> list[np.ndarray]:
+    """The arguments as C-contiguous, aligned, native-order arrays; those that already are, uncopied."""
+    return ArgumentChecker(shapes)(arguments)
+
+
+def _numpy_dtype(shape: ArrayShape) -> np.dtype[Any]:
+    if shape.dtype.kind is Kind.OPAQUE or shape.dynamic:
+        raise UnsupportedError(f"a parameter of type {shape} cannot be passed as an array")
+    return shape.dtype.numpy
+
+
+def _describe(shape: ArrayShape) -> str:
+    return str(shape.with_dims(shape.dims))  # Without the layout, which arguments need not have.
+
+
+def _wrong_count(shapes: Sequence[ArrayShape], count: int) -> InputError:
+    shown = 8
+    listed = ", ".join(map(_describe, shapes[:shown])) + (", ..." if len(shapes) > shown else "")
+    plural = "" if len(shapes) == 1 else "s"
+    return InputError(
+        f"the module takes {len(shapes)} argument{plural} ({listed}), but got {count}",
+        hint="pass each array on its own; tuple parameters are flattened depth first",
+    )
+
+
+def _adapt(number: int, shape: ArrayShape, argument: object) -> np.ndarray:
+    wants = f"parameter {number} wants {_describe(shape)}"
+    # np.float64 is a Python float too, but it has a dtype of its own to hold it to.
+    if isinstance(argument, int | float | complex) and not isinstance(argument, np.generic):
+        if shape.dims or (scalar := _from_number(argument, shape.dtype)) is None:
+            text = f"{argument!r}" if abs(argument) < 1e300 else "of a huge or undefined value"
+            raise InputError(f"{wants}, but got the Python {type(argument).__name__} {text}")
+        return scalar
+    if not hasattr(argument, "__array__"):
+        raise InputError(f"{wants}, but got a {type(argument).__name__}", hint="pass a NumPy array")
+    try:
+        array = np.asarray(argument)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{wants}, but its {type(argument).__name__} cannot be read: {error}") from error
+    dtype = shape.dtype.numpy
+    same_type = array.dtype == dtype or (not array.dtype.isnative and array.dtype.newbyteorder() == dtype)
+    if not same_type or array.shape != shape.dims:
+        name = _HLO_NAMES.get(array.dtype.name, array.dtype.name)
+        hint = f"convert it with .astype({dtype.name!r})" if array.shape == shape.dims else None
+        raise InputError(f"{wants}, but got {name}[{','.join(map(str, array.shape))}]", hint=hint)
+    try:
+        return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
+    except MemoryError as error:
+        raise LimitError(f"{wants}, and a contiguous copy of it does not fit in memory") from error
+
+
+def _from_number(number: complex, dtype: DType) -> np.ndarray | None:
+    """None unless the number keeps its meaning: a float may round, but nothing wraps or overflows."""
+    if isinstance(number, bool) != (dtype.kind is Kind.PRED):
+        return None
+    if dtype.is_integer or dtype.kind is Kind.PRED:
+        fits = isinstance(number, int) and dtype.min <= number <= dtype.max
+        return np.array(number, dtype.numpy) if fits else None
+    if isinstance(number, complex) and dtype.kind is not Kind.COMPLEX:
+        return None
+    try:
+        wide = np.array(number if isinstance(number, complex) else float(number))
+    except OverflowError:
+        return None
+    with np.errstate(all="ignore"):
+        scalar = wide.astype(dtype.numpy)
+        return scalar if np.isfinite(scalar) == np.isfinite(wide) else None
+
+
+#: Ops that give NaN for a negative operand.
+_NEEDS_POSITIVE = frozenset({"log", "log2", "log-plus-one", "sqrt", "rsqrt", "power"})
+#: Sampled integers stay below this where nothing else bounds them, since many are loop counts.
+_INTEGER_LIMIT = 8
+
+
+def sample_arguments(module: Module, seed: int = 0) -> list[np.ndarray]:
+    """Random arguments, chosen so that real models stay finite and indices are mostly valid."""
+    nodes = [node for computation in module.computations for node in computation.instructions]
+    opcodes = {node.opcode for node in nodes}
+    has_weights = not opcodes.isdisjoint({"dot", "convolution"})
+    positive = not opcodes.isdisjoint(_NEEDS_POSITIVE)
+    indexed_sizes = [
+        node.operands[0].dims[axis]
+        for node in nodes
+        for axis in (*node.ints("start_index_map"), *node.ints("scatter_dims_to_operand_dims"))
+    ]
+    index_limit = min((size for size in indexed_sizes if size > 1), default=_INTEGER_LIMIT)
+    rng = np.random.default_rng(seed)
+
+    def sample(shape: ArrayShape) -> np.ndarray:
+        if shape.dtype.kind is Kind.PRED:
+            return rng.integers(0, 2, shape.dims, np.uint8)
+        if shape.dtype.is_integer:
+            # A scalar is often a count or a divisor, which zero would make pointless.
+            low, limit = (0, index_limit) if shape.dims else (1, _INTEGER_LIMIT)
+            top = min(limit - 1, shape.dtype.max)
+            return rng.integers(min(low, top), top + 1, shape.dims)
+        unit = rng.random(shape.dims, np.float64 if shape.dtype.bits >= 64 else np.float32)
+        if shape.dtype.kind is Kind.COMPLEX:
+            unit = unit + 1j * rng.random(shape.dims)
+        if has_weights and shape.rank > 1:
+            # As in a freshly initialised network, a product is no larger than its other factor.
+            return (2 * unit - 1) / math.sqrt(max(*shape.dims[-2:], 1))
+        return 0.25 + 0.75 * unit if positive else 2 * unit - 1
+
+    def make(shape: ArrayShape) -> np.ndarray:
+        dtype = _numpy_dtype(shape)
+        try:
+            return np.asarray(sample(shape)).astype(dtype)
+        except (MemoryError, ValueError) as error:  # NumPy's ValueError: beyond the address space.
+            raise LimitError(f"a parameter of type {_describe(shape)} does not fit in memory") from error
+
+    return [make(shape) for shape in parameter_shapes(module)]

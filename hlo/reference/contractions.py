@@ -1,0 +1,103 @@
+"""dot and convolution. Floats are multiplied and summed in f64, whatever precision the module asks for."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..attrs import Raw
+from ..dtypes import C128, F64, S64, Kind
+from ..errors import UnsupportedError
+from ..ir import Instruction
+from .rounding import convert, widen, widest
+from .windows import taps
+
+Array = np.ndarray
+
+
+def attribute_text(node: Instruction, name: str, default: str = "") -> str:
+    """An attribute that the parser may have kept as written."""
+    value = node.attrs.get(name, default)
+    return value.text if isinstance(value, Raw) else str(value)
+
+
+def _factors(node: Instruction, lhs: Array, rhs: Array) -> tuple[Array, Array]:
+    """The operands in the type that sums them: int64 (which wraps as narrower types do), f64 or c128."""
+    left, right = (operand.dtype for operand in node.operands[:2])
+    if all(dtype.is_integer or dtype.kind is Kind.PRED for dtype in (left, right, node.dtype)):
+        return widen(lhs, left).astype(np.int64), widen(rhs, right).astype(np.int64)
+    return widest(lhs, left), widest(rhs, right)
+
+
+def _finish(node: Instruction, sums: Array) -> Array:
+    return convert(sums, {"i": S64, "f": F64, "c": C128}[sums.dtype.kind], node.dtype)
+
+
+def _matmul(lhs: Array, rhs: Array) -> Array:
+    if lhs.dtype == np.int64 and lhs.size and rhs.size:
+        # BLAS is far faster than NumPy's integer loop, and exact while all sums fit f64's mantissa.
+        left, right = (max(int(x.max()), -int(x.min())) for x in (lhs, rhs))
+        if left * right * lhs.shape[-1] < 2**53:
+            return (lhs.astype(np.float64) @ rhs.astype(np.float64)).astype(np.int64)
+    return lhs @ rhs
+
+
+def _grouped(x: Array, *groups: Sequence[int]) -> Array:
+    """`x` with each group of axes merged into one."""
+    sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+    return x.transpose([axis for group in groups for axis in group]).reshape(sizes)
+
+
+def _expand_sparse(node: Instruction, stored: Array, metadata: Array) -> Array:
+    """The dense left operand of a 2:4 dot: two bits of metadata place each value in its group of four."""
+    if (pattern := attribute_text(node, "sparsity")) != f"L.{stored.ndim - 1}@2:4":
+        raise UnsupportedError(
+            f"%{node.name} is a dot with sparsity={pattern}",
+            node.span,
+            "only the last dimension of the left operand can be sparse, in the pattern 2:4",
+        )
+    slots = np.arange(stored.shape[-1])
+    columns = 4 * (slots // 2) + ((metadata[..., slots // 8] >> 2 * (slots % 8)) & 3)
+    dense = np.zeros((*stored.shape[:-1], 2 * len(slots)), stored.dtype)
+    np.put_along_axis(dense, columns, stored, axis=-1)
+    return dense
+
+
+def dot(node: Instruction, lhs: Array, rhs: Array, *metadata: Array) -> Array:
+    lhs, rhs = _factors(node, lhs, rhs)
+    if metadata:
+        lhs = _expand_sparse(node, lhs, metadata[0])
+
+    def axes(side: str, rank: int) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+        batch, summed = node.ints(f"{side}_batch_dims"), node.ints(f"{side}_contracting_dims")
+        return batch, [axis for axis in range(rank) if axis not in batch + summed], summed
+
+    left, right = _grouped(lhs, *axes("lhs", lhs.ndim)), _grouped(rhs, *axes("rhs", rhs.ndim))
+    return _finish(node, _matmul(left, right.swapaxes(1, 2)).reshape(node.dims))
+
+
+def convolution(node: Instruction, image: Array, kernel: Array) -> Array:
+    image_labels, kernel_labels, output_labels = re.split("_|->", attribute_text(node, "dim_labels"))
+    spatial = "".join(sorted(filter(str.isdigit, output_labels)))
+    image, kernel = _factors(node, image, kernel)
+    image = image.transpose([image_labels.index(label) for label in f"b{spatial}f"])
+    kernel = kernel.transpose([kernel_labels.index(label) for label in f"{spatial}io"])
+    window = node.attrs.get("window", ())
+    kernel = np.flip(kernel, [axis for axis, dim in enumerate(window) if dim.reversed])
+
+    # Either kind of group pairs a part of the image with a part of the output features.
+    feature_groups = int(attribute_text(node, "feature_group_count", "1"))
+    batch_groups = int(attribute_text(node, "batch_group_count", "1"))
+    images = np.stack(np.split(image, batch_groups) if batch_groups > 1 else np.split(image, feature_groups, -1))
+    kernels = np.stack(np.split(kernel, len(images), -1))
+    dims = [node.dims[output_labels.index(label)] for label in f"b{spatial}f"]
+    sums = np.zeros((len(images), *dims[:-1], kernels.shape[-1]), np.result_type(image, kernel))
+    for tap in taps(window, image.shape[1:-1], dims[1:-1]):
+        patch, target = images[:, :, *tap.inputs], sums[:, :, *tap.outputs]
+        rows = _grouped(patch, [0], range(1, patch.ndim - 1), [patch.ndim - 1])
+        target += _matmul(rows, kernels[:, *tap.offset]).reshape(target.shape)
+    result = np.moveaxis(sums, 0, -2).reshape(dims)
+    return _finish(node, result.transpose([f"b{spatial}f".index(label) for label in output_labels]))

@@ -1,0 +1,220 @@
+"""Runs a module op by op on NumPy: the reference that compiled code is held to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..arguments import check_arguments, parameter_shapes
+from ..attrs import ELIDED
+from ..dtypes import Kind
+from ..errors import LimitError, UnsupportedError
+from ..ir import Computation, Instruction, Module, post_order, reachable
+from ..shape import ArrayShape, leaves
+from .combiner import Arrays, Mapper
+from .contractions import convolution, dot
+from .control import CONTROL, Calls
+from .elementwise import ELEMENTWISE_OPCODES, apply_elementwise
+from .indexing import gather, scatter
+from .movement import MOVEMENT
+from .reductions import reduce, reduce_window
+from .values import Value, compact, flatten, nest
+
+#: Custom calls that only annotate their operand.
+IDENTITY_TARGETS = frozenset(
+    {
+        "Sharding",
+        "LayoutConstraint",
+        "MoveToDevice",
+        "MoveToHost",
+        "annotate_device_placement",
+        "xla.sdy.FuncResultSharding",
+    }
+)
+#: Parts of NumPy stop at this many axes.
+_MAX_RANK = 32
+#: NumPy refuses even a view whose size overflows an address, and elements are widened to 16 bytes.
+_MAX_ELEMENTS = 1 << 58
+
+_PLAIN: dict[str, Callable[..., Value]] = {
+    **MOVEMENT,
+    "dot": dot,
+    "convolution": convolution,
+    "gather": gather,
+    "constant": lambda node: node.attrs["literal"],
+    "tuple": lambda _, *elements: elements,
+    "get-tuple-element": lambda node, elements: elements[node.attrs["index"]],
+    "copy": lambda _, value: value,
+    "opt-barrier": lambda _, value: value,
+    "custom-call": lambda _, value: value,
+}
+_WITH_SCALAR_COMPUTATION: dict[str, Callable[[Instruction, Sequence[np.ndarray], Mapper], Arrays]] = {
+    "reduce": reduce,
+    "reduce-window": reduce_window,
+    "scatter": scatter,
+    "map": lambda node, operands, mapper: mapper(node.attrs["to_apply"], operands),
+}
+_SUPPORTED = frozenset({"parameter", *ELEMENTWISE_OPCODES, *_PLAIN, *_WITH_SCALAR_COMPUTATION, *CONTROL})
+
+#: From one scalar to another, these do nothing.
+_RESHAPES = frozenset({"reshape", "broadcast", "transpose"})
+#: Written for scalars, these work unchanged on arrays of them.
+_LIFTABLE = ELEMENTWISE_OPCODES | _RESHAPES | {
+    "parameter", "constant", "tuple", "get-tuple-element", "call", "fusion", "bitcast-convert", "opt-barrier",
+}  # fmt: skip
+
+
+def evaluate_module(module: Module, arrays: Sequence[object]) -> tuple[np.ndarray, ...]:
+    """The entry's results for its parameters, both flattened depth first. The results are fresh arrays."""
+    for computation in reachable(module.entry):
+        for node in computation.instructions:
+            _check_supported(node)
+    remaining = iter(check_arguments(parameter_shapes(module), arrays))
+    arguments = [nest(parameter.shape, remaining) for parameter in module.entry.parameters]
+    with np.errstate(all="ignore"):
+        result = _Interpreter().call(module.entry, arguments)
+    try:
+        return tuple(np.array(x, order="C") for x in flatten(result))
+    except MemoryError as error:
+        raise _too_large(module.entry.root) from error
+
+
+def evaluate_instruction(node: Instruction, operands: Sequence[Value]) -> Value:
+    """One instruction's value. It may be a view of an operand, or a broadcast: do not write to it."""
+    _check_supported(node)
+    for callee in node.callees():
+        for computation in reachable(callee):
+            for inner in computation.instructions:
+                _check_supported(inner)
+    interpreter = _Interpreter()
+    with np.errstate(all="ignore"):
+        if node.opcode in CONTROL:
+            return interpreter.drive(CONTROL[node.opcode](node, *operands))
+        return interpreter.apply(node, operands)
+
+
+def _is_elided(literal: object) -> bool:
+    return any(map(_is_elided, literal)) if isinstance(literal, tuple) else literal is ELIDED
+
+
+def _check_supported(node: Instruction) -> None:
+    if node.opcode not in _SUPPORTED:
+        raise UnsupportedError(f"the evaluator cannot run {node.opcode} (%{node.name})", node.span)
+    if node.opcode == "custom-call":
+        target = node.attrs.get("custom_call_target")
+        if target not in IDENTITY_TARGETS or [x.shape for x in node.operands] != [node.shape]:
+            raise UnsupportedError(f'the evaluator cannot run the custom-call "{target}"', node.span)
+    if node.opcode == "constant" and _is_elided(node.attrs["literal"]):
+        raise UnsupportedError(
+            f"the constant %{node.name} is elided, so its values are unknown",
+            node.span,
+            'print the module with its constants in full, as lowered.as_text("hlo") does',
+        )
+    for leaf in leaves(node.shape):
+        if leaf.dynamic:
+            raise UnsupportedError(f"{node.opcode} %{node.name} has a dynamic shape, {leaf}", node.span)
+        if leaf.dtype.kind is Kind.OPAQUE or leaf.is_buffer:
+            raise UnsupportedError(f"{node.opcode} %{node.name} gives {leaf}, which is no array", node.span)
+        if leaf.rank > _MAX_RANK:
+            raise LimitError(f"%{node.name} has {leaf.rank} axes; the limit is {_MAX_RANK}", node.span)
+        if leaf.with_dims(size or 1 for size in leaf.dims).size > _MAX_ELEMENTS:
+            raise _too_large(node)
+
+
+def _too_large(node: Instruction) -> LimitError:
+    return LimitError(f"there is not enough memory to evaluate %{node.name}, of type {node.shape}", node.span)
+
+
+#: An instruction, and the values that nothing reads after it.
+_Step = tuple[Instruction, list[Instruction]]
+
+
+def _schedule(computation: Computation) -> list[_Step]:
+    live = set(post_order([computation.root]))
+    steps: list[_Step] = []
+    read_later: set[Instruction] = set()
+    for node in reversed(computation.instructions):
+        if node in live and node.opcode != "parameter":
+            steps.append((node, [x for x in dict.fromkeys(node.operands) if x not in read_later]))
+            read_later.update(node.operands)
+    return steps[::-1]
+
+
+def _is_liftable(computation: Computation) -> bool:
+    return all(
+        node.opcode in _LIFTABLE and all(leaf.rank == 0 for leaf in leaves(node.shape))
+        for inner in reachable(computation)
+        for node in inner.instructions
+    )
+
+
+class _Interpreter:
+    """One evaluation; it remembers what it has worked out about each computation."""
+
+    def __init__(self) -> None:
+        self._schedules: dict[Computation, list[_Step]] = {}
+        self._liftable: dict[Computation, bool] = {}
+
+    def call(self, computation: Computation, arguments: Sequence[Value]) -> Value:
+        return self.drive(self._run(computation, arguments))
+
+    def drive(self, calls: Calls) -> Value:
+        """Runs a generator to its end, and each computation that it asks for."""
+        stack = [calls]
+        reply: Any = None
+        while stack:
+            try:
+                stack.append(self._run(*stack[-1].send(reply)))
+                reply = None
+            except StopIteration as finished:
+                stack.pop()
+                reply = finished.value
+        return reply
+
+    def _run(self, computation: Computation, arguments: Sequence[Value]) -> Calls:
+        if computation not in self._schedules:
+            self._schedules[computation] = _schedule(computation)
+        values = dict(zip(computation.parameters, arguments, strict=True))
+        for node, finished in self._schedules[computation]:
+            operands = [values[operand] for operand in node.operands]
+            for operand in finished:
+                del values[operand]
+            if node.opcode in CONTROL:
+                values[node] = yield from CONTROL[node.opcode](node, *operands)
+            else:
+                values[node] = self.apply(node, operands)
+        return values[computation.root]
+
+    def apply(self, node: Instruction, operands: Sequence[Any]) -> Value:
+        """The value of any instruction outside `CONTROL`."""
+        opcode = node.opcode
+        try:
+            if opcode in _RESHAPES and node.shape == node.operands[0].shape and not node.dims:
+                return operands[0]
+            if opcode in _PLAIN:
+                return _PLAIN[opcode](node, *operands)
+            if opcode in _WITH_SCALAR_COMPUTATION:
+                return nest(node.shape, iter(_WITH_SCALAR_COMPUTATION[opcode](node, operands, self._map)))
+            if not isinstance(node.shape, ArrayShape):  # Old modules select between tuples.
+                return operands[1] if operands[0] else operands[2]
+            if not node.dims:  # Possibly lifted, in which case the operands say what the shape is.
+                return apply_elementwise(node, operands)
+            return np.broadcast_to(apply_elementwise(node, [compact(x) for x in operands]), node.dims)
+        except MemoryError as error:
+            raise _too_large(node) from error
+
+    def _map(self, computation: Computation, arrays: Sequence[np.ndarray]) -> Arrays:
+        dims = arrays[0].shape
+        if computation not in self._liftable:
+            self._liftable[computation] = _is_liftable(computation)
+        if self._liftable[computation]:
+            results = flatten(self.call(computation, arrays))
+            return [x if x.shape == dims else np.broadcast_to(x, dims) for x in results]
+        results = [np.empty(dims, leaf.dtype.numpy) for leaf in leaves(computation.root.shape)]
+        for index in np.ndindex(dims):
+            scalars = flatten(self.call(computation, [x[(*index, ...)] for x in arrays]))
+            for result, scalar in zip(results, scalars, strict=True):
+                result[index] = scalar
+        return results

@@ -1,0 +1,61 @@
+"""Decides whether two sets of results agree, up to the rounding that a compiler is free to change."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+#: Relative error allowed, by the bits of a real element. It covers long sums taken in another order
+#: and approximate transcendentals; for narrow types, a few roundings that fell the other way.
+_TOLERANCE = {"float64": 1e-10, "float32": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
+
+Results = np.ndarray | Sequence[np.ndarray]
+
+
+def mismatch(got: Results, want: Results, tolerance: float | None = None) -> str | None:
+    """None if the results agree, else a line about the first that does not.
+
+    Shapes, types, integers, infinities and the places of NaNs must be the same. A finite float may be
+    off by `tolerance` (by default its type's own) times the sum of its size and the array's typical
+    size; the latter allows for cancellation.
+    """
+    got, want = ([x] if isinstance(x, np.ndarray | np.generic) else x for x in (got, want))
+    if len(got) != len(want):
+        return f"got {len(got)} results, want {len(want)}"
+    for number, (actual, expected) in enumerate(zip(got, want, strict=True)):
+        if problem := _array_mismatch(np.asarray(actual), np.asarray(expected), tolerance):
+            return f"result {number}: {problem}"
+    return None
+
+
+def _array_mismatch(got: np.ndarray, want: np.ndarray, tolerance: float | None) -> str | None:
+    if got.dtype != want.dtype or got.shape != want.shape:
+        return f"got {got.dtype}{list(got.shape)}, want {want.dtype}{list(want.shape)}"
+    inexact = "float" in want.dtype.name or want.dtype.kind == "c"
+    with np.errstate(all="ignore"):
+        differs = ~_close(got, want, tolerance) if inexact else np.asarray(got != want)
+    if not differs.any():
+        return None
+    first = tuple(int(i) for i in np.unravel_index(differs.argmax(), differs.shape))
+    return (
+        f"{np.count_nonzero(differs)} of {want.size} {want.dtype} elements differ; "
+        f"at {list(first)} got {got[first]}, want {want[first]}"
+    )
+
+
+def _close(got: np.ndarray, want: np.ndarray, tolerance: float | None) -> np.ndarray:
+    info = ml_dtypes.finfo(want.dtype)
+    if tolerance is None:
+        tolerance = _TOLERANCE.get(info.dtype.name, float(info.eps))
+    wide = np.complex128 if want.dtype.kind == "c" else np.float64
+    got, want = got.astype(wide), want.astype(wide)
+    finite = np.isfinite(want)
+    sizes = np.abs(want[finite & (want != 0)])
+    # The median, since a mean would let one huge element excuse errors in all the others.
+    typical = float(np.quantile(sizes, 0.5, method="lower")) if sizes.size else 0.0
+    # Platforms differ on flushing denormals, in the types that have f32's range or more.
+    floor = float(info.tiny if info.nexp >= 8 else info.smallest_subnormal) if tolerance else 0.0
+    near = np.abs(got - want) <= tolerance * np.abs(want) + tolerance * typical + floor
+    return np.where(finite, near, (got == want) | (np.isnan(got) & np.isnan(want)))
