@@ -1,0 +1,214 @@
+"""Loops, loads and stores in terms of `Index`. This is where an access becomes a vector access."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ...hlo.dtypes import PRED, S32, S64, DType, unsigned
+from ...hlo.index import ZERO, Atom, Clamp, Div, Guard, Index, Lookup, Mod, Var
+from ...platforms.platform import Platform
+from .builder import Builder, Carry
+from .ir import AtomicAdd, Block, Buffer, Kernel, Prefetch, Store, Value
+
+#: A vector is cut out of one wide load if it uses at least one element in this many.
+MAX_SHUFFLED_STRIDE = 4
+
+
+def _as_index(x: Index | int) -> Index:
+    return Index(x) if isinstance(x, int) else x
+
+
+class KernelBuilder(Builder):
+    def __init__(self, platform: Platform, parameters: Sequence[Buffer], tasks: int) -> None:
+        super().__init__(platform)
+        self.parameters, self.tasks = tuple(parameters), tasks
+        self._scratch: list[Buffer] = []
+        self._atoms: dict[Atom, Value] = {}
+        self._lanes: dict[int, Var] = {}
+        self._task = Value(self, self.root, "task", self._integer_type(0, tasks), ())
+        self.task = self.variable("task", tasks, self._task)
+
+    def finish(self) -> Kernel:
+        return Kernel(self.parameters, self.tasks, self._task, self.root, tuple(self._scratch))
+
+    def scratch(self, dtype: DType, size: int) -> Buffer:
+        self._scratch.append(Buffer(f"scratch{len(self._scratch)}", dtype, size))
+        return self._scratch[-1]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(buffer.size * buffer.dtype.bytes for buffer in self._scratch)
+
+    def variable(self, name: str, size: int, value: Value) -> Index:
+        """An index for an integer value, which the caller knows to be in [0, size) wherever it is used."""
+        var = Var(name, size)
+        self._atoms[var] = value
+        return var.index
+
+    def bind(self, atom: Lookup, value: Value) -> None:
+        """Supplies the integer that a run-time index stands for, and clamps it."""
+        if value.dtype.is_signed:
+            value = value.apply("max", 0)
+        if atom.size - 1 < value.dtype.max:
+            value = value.apply("min", atom.size - 1)
+        self._atoms[atom] = value
+
+    def lane(self, lanes: int) -> Index:
+        """The index that is 0, 1, ... across a vector."""
+        if lanes not in self._lanes:
+            self._lanes[lanes] = Var("lane", lanes)
+        return self._lanes[lanes].index
+
+    def lane_of(self, index: Index) -> Var | None:
+        variables = index.variables
+        return next((lane for lane in self._lanes.values() if lane in variables), None)
+
+    def scope(self, index: Index) -> Block:
+        """The outermost block in which all of an index's variables are known."""
+        blocks = [self._atoms[var].block for var in index.variables if var in self._atoms]
+        return max(blocks, key=lambda block: block.depth, default=self.root)
+
+    def _integer_type(self, low: int, high: int, vector: bool = False) -> DType:
+        # Host addresses are 64 bits wide, so narrower scalars would only add extensions.
+        narrow = (vector or self.platform.is_gpu) and S32.min <= low and high <= S32.max
+        return S32 if narrow else S64
+
+    def value(self, index: Index | int, dtype: DType | None = None) -> Value:
+        """An index as an integer: by default 32 bits wide where its bounds allow and that is faster."""
+        index = _as_index(index)
+        lane = self.lane_of(index)
+        dtype = dtype or self._integer_type(index.low, index.high, lane is not None)
+        parts = [(self._atom(atom), coefficient) for atom, coefficient in index.terms]
+        # Outer and scalar terms first, so that their partial sums hoist.
+        parts.sort(key=lambda part: (bool(part[0].shape), part[0].block.depth))
+        total = None
+        for part, coefficient in parts:
+            term = part.cast(dtype) * coefficient
+            total = term if total is None else total + term
+        return self.const(dtype, index.constant) if total is None else total + index.constant
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Div | Mod):
+            inner = self.value(atom.inner)
+            op = "div" if isinstance(atom, Div) else "rem"
+            return inner.bitcast(unsigned(inner.dtype.bits)).apply(op, atom.by).bitcast(inner.dtype)
+        if isinstance(atom, Clamp):
+            inner = self.value(atom.inner)
+            inner = inner.apply("max", 0) if atom.inner.low < 0 else inner
+            return inner.apply("min", atom.by - 1) if atom.inner.high >= atom.by else inner
+        if atom is self._lanes.get(atom.size):
+            return self.pure("table", S32, (atom.size,), attr=tuple(range(atom.size)))
+        return self._atoms[atom]
+
+    def holds(self, guards: Sequence[Guard]) -> Value:
+        result = self.const(PRED, 1)
+        for position, size in guards:
+            x = self.value(position)
+            if position.low < 0:
+                result = (x >= 0) & result
+            if position.high >= size:
+                result = (x < size) & result
+        return result
+
+    @contextmanager
+    def loop(self, start: Index | int, stop: Index | int, carry: Carry | None = None) -> Iterator[Index]:
+        """A loop over [start, stop), whose counter has the tightest bounds that those allow."""
+        start, stop = _as_index(start), _as_index(stop)
+        if stop - start == Index(1):
+            yield start
+            return
+        base, size = start.low, stop.high - start.low
+        dtype = self._integer_type(0, max(size, start.high - base))
+        with self.count(self.value(start - base, dtype), self.value(stop - base, dtype), carry) as counter:
+            yield self.variable("i", max(size, 1), counter) + base
+
+    def least(self, index: Index, limit: int) -> Index:
+        """`min(index, limit)`, of an index that is never negative."""
+        if index.high <= limit or index.low >= limit:
+            return index if index.high <= limit else Index(limit)
+        return self.variable("end", limit + 1, self.value(index).apply("min", limit))
+
+    def sweep(
+        self,
+        size: int,
+        step: int,
+        part: Index = ZERO,
+        part_size: int | None = None,
+        carry: Carry | None = None,
+    ) -> Iterator[tuple[Index, int]]:
+        """Covers [0, size), or one of its parts, in whole steps and then one shorter step.
+
+        Yields (start, length) inside the loop and again for the tail, so the caller's body is built for each.
+        `part_size` is a multiple of `step`. A tail cannot change `carry` unless there is only one part.
+        """
+        whole, tail = divmod(size, step)
+        part_size = size if part_size is None else min(size, part_size)
+        parts = -(-size // part_size)
+        if whole and parts == 1:
+            with self.loop(0, whole, carry) as i:
+                yield i * step, step
+        elif whole and size % part_size == 0:
+            with self.loop(0, part_size // step, carry) as i:
+                yield part * part_size + i * step, step
+        elif whole:
+            first = part * (part_size // step)
+            with self.loop(first, self.least(first + part_size // step, whole), carry) as i:
+                yield i * step, step
+        if tail:
+            with self.when(self.value(part).eq(parts - 1)):
+                yield Index(whole * step), tail
+
+    def _lane_offsets(self, offset: Index) -> tuple[Index, list[int]] | None:
+        """(base, each lane's distance from it), if those distances are constants."""
+        if (lane := self.lane_of(offset)) is None:
+            return None if self.value(offset).shape else (offset, [0])
+        varying = Index(0, tuple(term for term in offset.terms if lane in term[0].variables))
+        if (stride := varying.stride(lane)) is not None:
+            return offset - varying, [k * stride for k in range(lane.size)]
+        if len(varying.variables) > 1 or any(isinstance(a, Lookup) for a in varying.derived_atoms()):
+            return None
+        return offset - varying, [varying.substitute({lane: Index(k)}).constant for k in range(lane.size)]
+
+    def _read(self, op: str, buffer: Buffer, shape: tuple[int, ...], *args: Value) -> Value:
+        if buffer.constant_in is None:
+            return self.here(op, buffer.dtype, shape, args, buffer)
+        return self.pure(op, buffer.dtype, shape, args, buffer, buffer.constant_in)
+
+    def load(self, buffer: Buffer, offset: Index, mask: Value | None = None) -> Value:
+        """Only blocks take a mask, and their offsets may be out of bounds where it is false."""
+        if (pattern := self._lane_offsets(offset)) is None:
+            offsets = self.value(offset)
+            if mask is None:
+                return self._read("gather", buffer, offsets.shape, offsets)
+            shape = mask.select(offsets, 0).shape
+            return self._read("gather", buffer, shape, offsets, mask)
+        base, distances = pattern
+        first, span = min(distances), max(distances) - min(distances) + 1
+        if span > MAX_SHUFFLED_STRIDE * len(distances):
+            return self.stack([self._read("load", buffer, (), self.value(base + d)) for d in distances])
+        wide = self._read("load", buffer, (span,) if span > 1 else (), self.value(base + first))
+        return self.shuffle([wide], [distance - first for distance in distances])
+
+    def store(self, buffer: Buffer, offset: Index, value: Value, mask: Value | None = None) -> None:
+        assert value.dtype is buffer.dtype, f"{value.dtype} stored to {buffer.dtype}"
+        statements = self.block.statements
+        if (pattern := self._lane_offsets(offset)) is None or mask is not None:
+            offsets = self.value(offset)
+            statements.append(Store(buffer, offsets, self.splat(value, offsets.shape), mask))
+            return
+        base, distances = pattern
+        order = sorted(range(len(distances)), key=distances.__getitem__)
+        first, count = distances[order[0]], len(distances)
+        if [distances[k] - first for k in order] == list(range(count)):
+            vector = self.splat(self.shuffle([value], order), (count,) if count > 1 else ())
+            statements.append(Store(buffer, self.value(base + first), vector))
+        else:
+            for k, distance in enumerate(distances):
+                statements.append(Store(buffer, self.value(base + distance), self.shuffle([value], [k])))
+
+    def atomic_add(self, buffer: Buffer, offset: Index, value: Value) -> None:
+        self.block.statements.append(AtomicAdd(buffer, self.value(offset), value))
+
+    def prefetch(self, buffer: Buffer, offset: Index) -> None:
+        self.block.statements.append(Prefetch(buffer, self.value(offset)))

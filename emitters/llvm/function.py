@@ -1,0 +1,176 @@
+"""Prints a kernel as an LLVM function, for the host, NVPTX or AMDGPU. No text of the user's reaches it."""
+
+from __future__ import annotations
+
+from ...hlo.dtypes import F32, F64
+from ...hlo.errors import LimitError
+from ...platforms.platform import Backend, Platform
+from ..kernel.ir import AtomicAdd, Block, Buffer, For, If, Kernel, Prefetch, Store, Value
+from .primitives import PrimitivePrinter, literal, memory_type, register_type, suffix, vector_type
+
+#: Threads in a GPU block: a multiple of every warp size, and small enough for any register count.
+BLOCK_THREADS = 128
+_THREAD_IDS = {
+    Backend.NVPTX: ("llvm.nvvm.read.ptx.sreg.ctaid.x", "llvm.nvvm.read.ptx.sreg.tid.x"),
+    Backend.AMDGPU: ("llvm.amdgcn.workgroup.id.x", "llvm.amdgcn.workitem.id.x"),
+}
+#: The most blocks in a launch: CUDA counts blocks in 31 bits, and HIP counts threads in 32.
+_MAX_BLOCKS = {Backend.NVPTX: (1 << 31) - 1, Backend.AMDGPU: (1 << 32) // BLOCK_THREADS - 1}
+
+
+def print_module(platform: Platform, functions: list[str], declarations: dict[str, str]) -> str:
+    return "\n".join(
+        [f'target triple = "{platform.backend.value}"', "", *functions, *declarations.values(), ""]
+    )
+
+
+def print_kernel(
+    kernel: Kernel, name: str, platform: Platform, declarations: dict[str, str], qualifiers: str = ""
+) -> str:
+    """On the host, a kernel of one task takes its buffers; any other takes an array of them, and the task.
+    On a GPU it takes its buffers, and each thread of blocks of BLOCK_THREADS is a task."""
+    printer = _FunctionPrinter(kernel, platform, declarations)
+    header = printer.gpu_entry(name) if platform.is_gpu else printer.host_entry(name, qualifiers)
+    printer.block(kernel.body)
+    return "\n".join([header + " {", "entry:", *printer.lines, "  ret void", "}", ""])
+
+
+class _FunctionPrinter(PrimitivePrinter):
+    def __init__(self, kernel: Kernel, platform: Platform, declarations: dict[str, str]) -> None:
+        super().__init__(platform, declarations)
+        self.kernel, self.label = kernel, "entry"
+        self.pointers = {buffer: f"%arg{k}" for k, buffer in enumerate(kernel.parameters)}
+        self.pointer = "ptr addrspace(1)" if platform.is_gpu else "ptr"
+
+    def host_entry(self, name: str, qualifiers: str) -> str:
+        for buffer in self.kernel.scratch:
+            self.pointers[buffer] = self.emit(
+                f"alloca [{buffer.size} x {memory_type(buffer.dtype)}], align 64"
+            )
+        parameters = [self.pointers[buffer] for buffer in self.kernel.parameters]
+        signature = ", ".join(f"ptr {p}" for p in parameters)
+        if self.kernel.tasks > 1:
+            signature, self.names[self.kernel.task] = "ptr %arguments, i64 %task", "%task"
+            for k, parameter in enumerate(parameters):
+                slot = self.emit(f"getelementptr ptr, ptr %arguments, i64 {k}")
+                self.lines.append(f"  {parameter} = load ptr, ptr {slot}")
+        return f"define {qualifiers}void @{name}({signature}) nounwind"
+
+    def gpu_entry(self, name: str) -> str:
+        assert not self.kernel.scratch, "GPU schedules keep nothing in private memory"
+        backend, task = self.platform.backend, self.kernel.task
+        if self.kernel.tasks > _MAX_BLOCKS[backend] * BLOCK_THREADS:
+            raise LimitError(f"{name} needs {self.kernel.tasks:,} threads, more than one launch can have")
+        block, thread = (self.emit(f"zext i32 {self.call('i32', x)} to i64") for x in _THREAD_IDS[backend])
+        number = self.emit(f"add i64 {self.emit(f'mul i64 {block}, {BLOCK_THREADS}')}, {thread}")
+        has_work = self.emit(f"icmp ult i64 {number}, {self.kernel.tasks}")
+        self.lines += [f"  br i1 {has_work}, label %work, label %idle", "idle:", "  ret void"]
+        self._start("work")
+        self.names[task] = number if task.dtype.bits == 64 else self.emit(f"trunc i64 {number} to i32")
+        signature = ", ".join(f"{self.pointer} {self.pointers[p]}" for p in self.kernel.parameters)
+        if backend is Backend.NVPTX:
+            return f'define ptx_kernel void @{name}({signature}) nounwind "nvvm.reqntid"="{BLOCK_THREADS}"'
+        size = f'"amdgpu-flat-work-group-size"="{BLOCK_THREADS},{BLOCK_THREADS}"'
+        return f"define amdgpu_kernel void @{name}({signature}) nounwind {size}"
+
+    def _start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self.label = label
+
+    def block(self, block: Block) -> None:
+        for statement in block.statements:
+            if isinstance(statement, Value):
+                reads = statement.op in ("load", "gather")
+                self.names[statement] = self._load(statement) if reads else self.compute(statement)
+            elif isinstance(statement, Store):
+                self._store(statement)
+            elif isinstance(statement, For):
+                self._for(statement)
+            elif isinstance(statement, If):
+                self._if(statement)
+            elif isinstance(statement, Prefetch):
+                address = self._address(statement.buffer, statement.offset)
+                self.call(
+                    "void", "llvm.prefetch.p0", ("ptr", address), ("i32", "0"), ("i32", "3"), ("i32", "1")
+                )
+            else:
+                self._atomic_add(statement)
+
+    def _address(self, buffer: Buffer, offset: Value) -> str:
+        base = f"{self.pointer} {self.pointers[buffer]}"
+        return self.emit(f"getelementptr {memory_type(buffer.dtype)}, {base}, {self.typed(offset)}")
+
+    def _load(self, value: Value) -> str:
+        dtype, lanes, element = value.dtype, value.lanes, memory_type(value.dtype)
+        kind, address = vector_type(element, lanes), self._address(value.attr, value.args[0])
+        if value.op == "load":
+            raw = self.emit(f"load {kind}, {self.pointer} {address}, align {dtype.bytes}")
+        else:
+            name = f"llvm.masked.gather.{suffix(element, lanes)}.v{lanes}p0"
+            raw = self.call(kind, name, *self._lane_addresses(address, lanes), (kind, "poison"))
+        return raw if dtype in (F32, F64) else self.from_bits(raw, dtype, lanes)
+
+    def _lane_addresses(self, address: str, lanes: int) -> tuple[tuple[str, str], tuple[str, str]]:
+        return (f"<{lanes} x ptr>", address), (f"<{lanes} x i1>", literal("i1", "true", lanes))
+
+    def _store(self, store: Store) -> None:
+        assert store.mask is None, "only Triton blocks are stored under a mask"
+        dtype, lanes, element = store.value.dtype, store.value.lanes, memory_type(store.value.dtype)
+        raw = self.operand(store.value)
+        raw = raw if dtype in (F32, F64) else self.to_bits(raw, dtype, lanes)
+        kind, address = vector_type(element, lanes), self._address(store.buffer, store.offset)
+        if store.offset.shape:
+            name = f"llvm.masked.scatter.{suffix(element, lanes)}.v{lanes}p0"
+            self.call("void", name, (kind, raw), *self._lane_addresses(address, lanes))
+        else:
+            self.lines.append(f"  store {kind} {raw}, {self.pointer} {address}, align {dtype.bytes}")
+
+    def _atomic_add(self, atomic: AtomicAdd) -> None:
+        op, address = (
+            "fadd" if atomic.value.dtype.is_float else "add",
+            self._address(atomic.buffer, atomic.offset),
+        )
+        self.emit(f"atomicrmw {op} {self.pointer} {address}, {self.typed(atomic.value)} monotonic")
+
+    def _phi(self, value: Value, *incoming: tuple[str, str]) -> str:
+        edges = ", ".join(f"[ {x}, %{label} ]" for x, label in incoming)
+        return f"  {self.names[value]} = phi {register_type(value)} {edges}"
+
+    def _for(self, loop: For) -> None:
+        body, before, kind = f"loop.{self.fresh()[1:]}", self.label, register_type(loop.counter)
+        start, stop = self.operand(loop.start), self.operand(loop.stop)
+        first = [start, *map(self.operand, loop.initial)]
+        always_runs = loop.start.op == loop.stop.op == "const" and loop.start.attr < loop.stop.attr
+        if always_runs:
+            self.lines.append(f"  br label %{body}")
+        else:
+            runs = self.emit(f"icmp slt {kind} {start}, {stop}")
+            self.lines.append(f"  br i1 {runs}, label %{body}, label %{body}.end")
+        self._start(body)
+        phis = len(self.lines)
+        for value in (loop.counter, *loop.carried, *loop.results):
+            self.names[value] = self.fresh()
+        self.block(loop.body)
+        following = self.emit(f"add nuw nsw {kind} {self.names[loop.counter]}, 1")
+        last, latch = [following, *map(self.operand, loop.updated)], self.label
+        again = self.emit(f"icmp ne {kind} {following}, {stop}")
+        self.lines.append(f"  br i1 {again}, label %{body}, label %{body}.end")
+        self.lines[phis:phis] = [
+            self._phi(value, (x, before), (y, latch))
+            for value, x, y in zip((loop.counter, *loop.carried), first, last, strict=True)
+        ]
+        self._start(f"{body}.end")
+        for value, x, y in zip(loop.results, first[1:], last[1:], strict=True):
+            self.lines.append(self._phi(value, (y, latch), *([] if always_runs else [(x, before)])))
+
+    def _if(self, branch: If) -> None:
+        body, before = f"if.{self.fresh()[1:]}", self.label
+        self.lines.append(f"  br {self.typed(branch.condition)}, label %{body}, label %{body}.end")
+        self._start(body)
+        self.block(branch.body)
+        self.lines.append(f"  br label %{body}.end")
+        inside = self.label
+        self._start(f"{body}.end")
+        for value, x, y in zip(branch.results, branch.taken, branch.otherwise, strict=True):
+            self.names[value] = self.fresh()
+            self.lines.append(self._phi(value, (self.operand(x), inside), (self.operand(y), before)))

@@ -1,0 +1,231 @@
+"""Prints the kernel IR's values as LLVM instructions.
+
+In registers a pred is an i1, an f16 is its bits, and a bf16 is the f32 of the same value. LLVM's own
+narrow floats are avoided, because it converts them by calling helpers that a JIT does not have.
+"""
+
+from __future__ import annotations
+
+import struct
+
+from ...hlo.dtypes import BF16, F16, F32, F64, PRED, DType
+from ...platforms.platform import Feature, Platform
+from ..kernel.ir import Value
+
+_FLOAT_INTRINSICS = {
+    "abs": "fabs",
+    **{op: op for op in ("sqrt", "floor", "ceil", "trunc", "roundeven", "fma")},
+}
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+_ELEMENTS = {PRED: "i1", BF16: "float", F32: "float", F64: "double"}
+_SUFFIXES = {"float": "f32", "double": "f64"}
+
+
+def element_type(dtype: DType) -> str:
+    return _ELEMENTS.get(dtype) or f"i{dtype.bits}"
+
+
+def memory_type(dtype: DType) -> str:
+    return element_type(dtype) if dtype in (F32, F64) else f"i{dtype.bits}"
+
+
+def vector_type(element: str, lanes: int) -> str:
+    return f"<{lanes} x {element}>" if lanes > 1 else element
+
+
+def register_type(value: Value) -> str:
+    return vector_type(element_type(value.dtype), value.lanes)
+
+
+def suffix(element: str, lanes: int) -> str:
+    """How an intrinsic's name spells a type."""
+    return (f"v{lanes}" if lanes > 1 else "") + _SUFFIXES.get(element, element)
+
+
+def literal(element: str, text: object, lanes: int) -> str:
+    return f"splat ({element} {text})" if lanes > 1 else str(text)
+
+
+def _constant(value: Value) -> str:
+    bits = value.attr
+    if value.dtype is F64:
+        return f"0x{bits:016X}"
+    if value.dtype not in (F32, BF16):
+        return str(bits)
+    # LLVM writes an f32 as the f64 of the same value; a NaN's payload has to be moved by hand.
+    bits <<= 32 - value.dtype.bits
+    if bits >> 23 & 0xFF == 0xFF:
+        return f"0x{(bits >> 31) << 63 | 0x7FF << 52 | (bits & 0x7FFFFF) << 29:016X}"
+    return "0x" + struct.pack(">d", struct.unpack("f", struct.pack("I", bits))[0]).hex().upper()
+
+
+class PrimitivePrinter:
+    def __init__(self, platform: Platform, declarations: dict[str, str]) -> None:
+        self.platform, self.declarations = platform, declarations
+        self.lines: list[str] = []
+        self.names: dict[Value, str] = {}
+        self._temporaries = 0
+
+    def fresh(self) -> str:
+        self._temporaries += 1
+        return f"%v{self._temporaries}"
+
+    def emit(self, instruction: str) -> str:
+        name = self.fresh()
+        self.lines.append(f"  {name} = {instruction}")
+        return name
+
+    def call(self, result: str, function: str, *arguments: tuple[str, str]) -> str:
+        self.declarations[function] = f"declare {result} @{function}({', '.join(t for t, _ in arguments)})"
+        text = f"call {result} @{function}({', '.join(f'{t} {x}' for t, x in arguments)})"
+        if result != "void":
+            return self.emit(text)
+        self.lines.append(f"  {text}")
+        return ""
+
+    def operand(self, value: Value, lanes: int | None = None) -> str:
+        """A value's name, spread over `lanes` if it is a scalar."""
+        lanes = value.lanes if lanes is None else lanes
+        element = element_type(value.dtype)
+        if value.op == "const":
+            return literal(element, _constant(value), lanes)
+        if value.lanes == lanes:
+            return self.names[value]
+        one = self.emit(f"insertelement <1 x {element}> poison, {element} {self.names[value]}, i32 0")
+        return self.emit(
+            f"shufflevector <1 x {element}> {one}, <1 x {element}> poison, <{lanes} x i32> zeroinitializer"
+        )
+
+    def typed(self, value: Value) -> str:
+        return f"{register_type(value)} {self.operand(value)}"
+
+    def compute(self, value: Value) -> str:
+        """Prints a value that touches no memory, and gives its name."""
+        op, lanes, args = value.op, value.lanes, value.args
+        if op == "table":
+            return f"<{', '.join(f'{element_type(value.dtype)} {k}' for k in value.attr)}>"
+        if op in ("splat", "pin"):
+            return self.operand(args[0], lanes)
+        if op in ("shuffle", "extract", "stack", "any"):
+            return self._across_lanes(value)
+        if op == "cast":
+            return self._cast(self.operand(args[0]), args[0].dtype, value.dtype, lanes)
+        if op == "bitcast":
+            bits = self.to_bits(self.operand(args[0]), args[0].dtype, lanes)
+            return self.from_bits(bits, value.dtype, lanes)
+        if op == "select":
+            kind = register_type(value)
+            if_true, if_false = self.operand(args[1], lanes), self.operand(args[2], lanes)
+            return self.emit(f"select {self.typed(args[0])}, {kind} {if_true}, {kind} {if_false}")
+        dtype, operands = args[0].dtype, [self.operand(arg, lanes) for arg in args]
+        assert dtype not in (F16, BF16), f"{op} of {dtype}: narrow floats are computed in f32"
+        return (self._float if dtype.is_float else self._integer)(op, dtype, lanes, operands)
+
+    def _across_lanes(self, value: Value) -> str:
+        first = value.args[0]
+        if value.op == "extract":
+            return self.emit(f"extractelement {self.typed(first)}, i32 {value.attr}")
+        if value.op == "any":
+            vector = register_type(first), self.operand(first)
+            return self.call("i1", f"llvm.vector.reduce.or.v{first.lanes}i1", vector)
+        if value.op == "shuffle":
+            second = self.typed(value.args[1]) if len(value.args) > 1 else f"{register_type(first)} poison"
+            picks = ", ".join(f"i32 {k}" for k in value.attr)
+            return self.emit(f"shufflevector {self.typed(first)}, {second}, <{value.lanes} x i32> <{picks}>")
+        result = "poison"
+        for k, arg in enumerate(value.args):
+            result = self.emit(f"insertelement {register_type(value)} {result}, {self.typed(arg)}, i32 {k}")
+        return result
+
+    def _float(self, op: str, dtype: DType, lanes: int, operands: list[str]) -> str:
+        element = element_type(dtype)
+        kind = vector_type(element, lanes)
+        if op == "muladd":
+            if self.platform.has(Feature.FMA):
+                return self._float("fma", dtype, lanes, operands)
+            return self._float(
+                "add", dtype, lanes, [self._float("mul", dtype, lanes, operands[:2]), operands[2]]
+            )
+        if op in _FLOAT_INTRINSICS:
+            name = f"llvm.{_FLOAT_INTRINSICS[op]}.{suffix(element, lanes)}"
+            return self.call(kind, name, *((kind, x) for x in operands))
+        listed = f"{kind} {', '.join(operands)}"
+        if op in ("min", "max"):
+            first = self.emit(f"fcmp {'olt' if op == 'min' else 'ogt'} {listed}")
+            return self.emit(
+                f"select {vector_type('i1', lanes)} {first}, {kind} {operands[0]}, {kind} {operands[1]}"
+            )
+        if op in _COMPARISONS:
+            return self.emit(f"fcmp {'u' if op == 'ne' else 'o'}{op} {listed}")
+        return self.emit(f"f{op} {listed}")
+
+    def _integer(self, op: str, dtype: DType, lanes: int, operands: list[str]) -> str:
+        element, sign = element_type(dtype), "s" if dtype.is_signed else "u"
+        kind = vector_type(element, lanes)
+        intrinsic = {"min": f"{sign}min", "max": f"{sign}max", "popcnt": "ctpop", "clz": "ctlz"}.get(op)
+        if intrinsic:
+            arguments = [(kind, x) for x in operands] + ([("i1", "false")] if op == "clz" else [])
+            return self.call(kind, f"llvm.{intrinsic}.{suffix(element, lanes)}", *arguments)
+        if op in _COMPARISONS:
+            op = f"icmp {'' if op in ('eq', 'ne') else sign}{op}"
+        elif op in ("div", "rem"):
+            op = sign + op
+        elif op == "shr":
+            op = "ashr" if dtype.is_signed else "lshr"
+        return self.emit(f"{op} {kind} {', '.join(operands)}")
+
+    def _convert(self, op: str, x: str, source: str, target: str, lanes: int) -> str:
+        if source == target:
+            return x
+        return self.emit(f"{op} {vector_type(source, lanes)} {x} to {vector_type(target, lanes)}")
+
+    def _with(self, op: str, x: str, number: int, lanes: int) -> str:
+        return self.emit(f"{op} {vector_type('i32', lanes)} {x}, {literal('i32', number, lanes)}")
+
+    def to_bits(self, x: str, dtype: DType, lanes: int) -> str:
+        if dtype is BF16:
+            high = self._with("lshr", self.to_bits(x, F32, lanes), 16, lanes)
+            return self._convert("trunc", high, "i32", "i16", lanes)
+        op = "zext" if dtype is PRED else "bitcast"
+        return self._convert(op, x, element_type(dtype), f"i{dtype.bits}", lanes)
+
+    def from_bits(self, x: str, dtype: DType, lanes: int) -> str:
+        if dtype is BF16:
+            wide = self._convert("zext", x, "i16", "i32", lanes)
+            return self.from_bits(self._with("shl", wide, 16, lanes), F32, lanes)
+        if dtype is PRED:
+            return self.emit(f"icmp ne {vector_type('i8', lanes)} {x}, zeroinitializer")
+        return self._convert("bitcast", x, f"i{dtype.bits}", element_type(dtype), lanes)
+
+    def _cast(self, x: str, source: DType, target: DType, lanes: int) -> str:
+        if source is BF16:
+            return x
+        if target is BF16:
+            return self._round_to_bf16(x, lanes)
+        if source is F16:
+            return self._convert(
+                "fpext", self._convert("bitcast", x, "i16", "half", lanes), "half", "float", lanes
+            )
+        if target is F16:
+            half = self._convert("fptrunc", x, "float", "half", lanes)
+            return self._convert("bitcast", half, "half", "i16", lanes)
+        if source.is_float and target.is_float:
+            op = "fpext" if target is F64 else "fptrunc"
+        elif source.is_float:
+            op = "fptosi" if target.is_signed else "fptoui"
+        elif target.is_float:
+            op = "sitofp" if source.is_signed else "uitofp"
+        elif target is PRED or (source is not PRED and target.bits < source.bits):
+            op = "trunc"
+        else:
+            op = "sext" if source.is_signed else "zext"
+        return self._convert(op, x, element_type(source), element_type(target), lanes)
+
+    def _round_to_bf16(self, x: str, lanes: int) -> str:
+        words, bits = vector_type("i32", lanes), self.to_bits(x, F32, lanes)
+        odd = self._with("and", self._with("lshr", bits, 16, lanes), 1, lanes)
+        rounded = self.emit(f"add {words} {self._with('add', bits, 0x7FFF, lanes)}, {odd}")
+        is_nan = self.emit(f"fcmp uno {vector_type('float', lanes)} {x}, zeroinitializer")
+        quiet = self._with("or", bits, 0x400000, lanes)
+        chosen = self.emit(f"select {vector_type('i1', lanes)} {is_nan}, {words} {quiet}, {words} {rounded}")
+        return self.from_bits(self._with("and", chosen, -0x10000, lanes), F32, lanes)

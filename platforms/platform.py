@@ -1,0 +1,82 @@
+"""What a target can do. Plain data, so that any machine can compile for any target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, Flag, auto
+
+
+class Feature(Flag):
+    #: Dense dots go to the Triton emitter.
+    TRITON_GEMM = auto()
+    #: Dots with a 2:4 sparse operand are allowed.
+    SPARSE_DOT = auto()
+    #: f32 dots at default precision round their operands to TF32.
+    TF32 = auto()
+    #: A multiply and an add may become one instruction, with one rounding.
+    FMA = auto()
+    #: The hardware converts between f16 and f32.
+    F16_CONVERT = auto()
+
+    @property
+    def label(self) -> str:
+        """The name that `features=` and `--feature` take."""
+        return str(self.name).lower()
+
+
+class Backend(Enum):
+    """The LLVM back end and the binary format. Printers and builders ask for it; passes never do."""
+
+    HOST = "x86_64-unknown-linux-gnu"
+    NVPTX = "nvptx64-nvidia-cuda"
+    AMDGPU = "amdgcn-amd-amdhsa"
+
+
+@dataclass(frozen=True, slots=True)
+class Roofline:
+    """Nominal rates of one core, or of a whole card. They rank choices, and are never shown as measured."""
+
+    #: f32 lanes of simple arithmetic.
+    operations_per_ns: float
+    memory_bytes_per_ns: float
+    cache_bytes_per_ns: float
+    #: Arrays up to this size move at the cache's rate.
+    cache_bytes: int
+    launch_ns: float
+
+    def transfer_ns(self, size: int) -> float:
+        return size / (self.cache_bytes_per_ns if size <= self.cache_bytes else self.memory_bytes_per_ns)
+
+
+@dataclass(frozen=True, slots=True)
+class Platform:
+    #: As `target=` takes it: "cpu", "cpu:avx2", "cuda:sm_90".
+    name: str
+    backend: Backend
+    #: LLVM's name for the processor, and its feature string.
+    arch: str
+    llvm_features: str
+    features: Feature
+    roofline: Roofline
+    #: The width of explicit vectors; 0 where each thread holds scalars.
+    vector_bytes: int = 0
+    vector_registers: int = 0
+    #: Threads in a warp or wave; 0 where tasks run on a thread pool.
+    subgroup_size: int = 0
+    shared_memory_bytes: int = 0
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.subgroup_size > 0
+
+    @property
+    def parallel_tasks(self) -> int:
+        """The fewest independent rows that keep the machine busy. On the host it is a constant and not
+        the thread count, so that results do not depend on that."""
+        return 256 if self.is_gpu else 8
+
+    def lanes(self, element_bytes: int = 4) -> int:
+        return max(1, self.vector_bytes // element_bytes)
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.features

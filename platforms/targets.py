@@ -1,0 +1,129 @@
+"""The table of targets, and their names."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import platform as system
+import sys
+from collections.abc import Mapping
+
+from ..hlo.errors import DeviceError, InputError
+from .platform import Backend, Feature, Platform, Roofline
+
+_VECTOR = Feature.FMA | Feature.F16_CONVERT
+
+
+def _cpu(name: str, arch: str, vector_bytes: int, registers: int, features: Feature) -> Platform:
+    roofline = Roofline(vector_bytes * 1.75, 12, 50, cache_bytes=256 << 10, launch_ns=8)
+    return Platform(f"cpu:{name}", Backend.HOST, arch, "", features, roofline, vector_bytes, registers)
+
+
+def _cuda(arch: str, shared_kib: int, tflops: float, gigabytes_per_s: int, features: Feature) -> Platform:
+    roofline = Roofline(tflops * 500, gigabytes_per_s, 3 * gigabytes_per_s, 4 << 20, launch_ns=2000)
+    features |= _VECTOR | Feature.TRITON_GEMM
+    return Platform(f"cuda:{arch}", Backend.NVPTX, arch, "", features, roofline, 0, 0, 32, shared_kib << 10)
+
+
+def _rocm(arch: str, shared_kib: int, tflops: float, gigabytes_per_s: int) -> Platform:
+    roofline = Roofline(tflops * 500, gigabytes_per_s, 3 * gigabytes_per_s, 4 << 20, launch_ns=3000)
+    features = _VECTOR | Feature.TRITON_GEMM
+    return Platform(f"rocm:{arch}", Backend.AMDGPU, arch, "", features, roofline, 0, 0, 64, shared_kib << 10)
+
+
+_AMPERE = Feature.SPARSE_DOT | Feature.TF32
+TARGETS: dict[str, Platform] = {
+    target.name: target
+    for target in (
+        _cpu("generic", "x86-64", 16, 16, Feature(0)),
+        _cpu("avx2", "x86-64-v3", 32, 16, _VECTOR),
+        _cpu("avx512", "x86-64-v4", 64, 32, _VECTOR),
+        _cuda("sm_75", 64, 8, 320, Feature(0)),
+        _cuda("sm_80", 163, 19.5, 2000, _AMPERE),
+        _cuda("sm_86", 99, 31, 600, _AMPERE),
+        _cuda("sm_89", 99, 90, 860, _AMPERE),
+        _cuda("sm_90", 227, 67, 3350, _AMPERE),
+        _cuda("sm_100", 227, 75, 7700, _AMPERE),
+        _rocm("gfx90a", 64, 23, 1600),
+        _rocm("gfx942", 64, 82, 5300),
+        _rocm("gfx950", 160, 79, 8000),
+    )
+}
+ALIASES: dict[str, str] = {
+    alias: target
+    for target, aliases in {
+        "cuda:sm_75": "t4",
+        "cuda:sm_80": "a100 a30",
+        "cuda:sm_86": "a10 a40 rtx3090",
+        "cuda:sm_89": "l4 l40 l40s rtx4090",
+        "cuda:sm_90": "cuda h100 h200 gh200",
+        "cuda:sm_100": "b200 gb200",
+        "rocm:gfx90a": "mi210 mi250 mi250x",
+        "rocm:gfx942": "rocm mi300a mi300x mi325x",
+        "rocm:gfx950": "mi350x mi355x",
+    }.items()
+    for alias in aliases.split()
+}
+
+_AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+#: What the processor needs to run each CPU target, widest first.
+_NEEDS = {
+    "cpu:avx512": (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+    "cpu:avx2": _AVX2,
+    "cpu:generic": (),
+}
+#: Flags that only state a fact of the hardware, so that turning one on cannot supply it.
+_HARDWARE = Feature.FMA | Feature.F16_CONVERT | Feature.TF32
+
+
+@functools.cache
+def _processor() -> tuple[str, Mapping[str, bool]]:
+    if sys.platform != "linux" or system.machine() != "x86_64":
+        raise DeviceError(f"the host target needs Linux on x86-64, not {sys.platform} on {system.machine()}")
+    import llvmlite.binding as llvm
+
+    return llvm.get_host_cpu_name(), dict(llvm.get_host_cpu_features())
+
+
+def missing_instructions(platform: Platform) -> list[str]:
+    """The instruction sets that a CPU target uses and this machine lacks."""
+    return [name for name in _NEEDS.get(platform.name, ()) if not _processor()[1].get(name)]
+
+
+@functools.cache
+def host() -> Platform:
+    """This machine's processor."""
+    arch, present = _processor()
+    level = next(TARGETS[name] for name in _NEEDS if not missing_instructions(TARGETS[name]))
+    flags = ",".join(f"{'+' if on else '-'}{name}" for name, on in sorted(present.items()))
+    return dataclasses.replace(level, name="cpu", arch=arch, llvm_features=flags)
+
+
+def find_platform(target: str, overrides: Mapping[str, bool] | None = None) -> Platform:
+    """The platform of a target name, with some feature flags overridden."""
+    if not isinstance(target, str):
+        raise InputError(f"target must be a name such as 'cpu' or 'cuda:sm_90', not {target!r}")
+    name = target.strip().lower()
+    vendor, _, card = name.rpartition(":")
+    names = (name, ALIASES.get(card, ""), f"cuda:{card}", f"rocm:{card}")
+    found = [TARGETS[n] for n in names if n in TARGETS and n.startswith(vendor)]
+    if name not in ("auto", "cpu") and not found:
+        known = ", ".join(["auto", "cpu", *TARGETS])
+        raise InputError(f"unknown target {target!r}", hint=f"use one of {known}, or a card such as h100")
+    return _with_features(found[0] if found else host(), overrides or {})
+
+
+def _with_features(platform: Platform, overrides: Mapping[str, bool]) -> Platform:
+    known, features = {feature.label: feature for feature in Feature}, platform.features
+    fixed = _HARDWARE if platform.is_gpu else _HARDWARE | Feature.TRITON_GEMM
+    for name, on in overrides.items():
+        if name not in known:
+            raise InputError(f"unknown feature {name!r}", hint=f"the features are {', '.join(known)}")
+        if not isinstance(on, bool):
+            raise InputError(f"feature {name} must be True or False, not {on!r}")
+        if on and known[name] in fixed and not platform.has(known[name]):
+            raise InputError(
+                f"feature {name} cannot be turned on for {platform.name}, which lacks the hardware"
+            )
+        features = features | known[name] if on else features & ~known[name]
+    return dataclasses.replace(platform, features=features)

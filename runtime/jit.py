@@ -1,0 +1,72 @@
+"""Compiles LLVM IR to object code, and loads host objects into this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from ..platforms.platform import Backend, Platform
+
+_library_numbers = itertools.count()
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+
+
+@functools.cache
+def target_machine(backend: Backend, arch: str, features: str) -> Any:
+    _initialise()
+    target = llvm.Target.from_triple(backend.value)
+    return target.create_target_machine(arch, features, opt=2, reloc="pic", codemodel="small")
+
+
+def _host_module(text: str, platform: Platform) -> tuple[Any, Any]:
+    machine = target_machine(platform.backend, platform.arch, platform.llvm_features)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    if "alwaysinline" in text:
+        # Kernels come vectorised, shared and hoisted. What is left is to inline the small ones into
+        # their loops, and to keep those loops' state in registers.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_always_inliner_pass()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    return machine, module
+
+
+def host_object(text: str, platform: Platform) -> bytes:
+    machine, module = _host_module(text, platform)
+    return machine.emit_object(module)
+
+
+def host_assembly(text: str, platform: Platform) -> str:
+    machine, module = _host_module(text, platform)
+    return machine.emit_assembly(module)
+
+
+@functools.cache
+def _engine() -> Any:
+    _initialise()
+    return llvm.create_lljit_compiler()
+
+
+def link(objects: Sequence[bytes], exports: Sequence[str], imports: Mapping[str, int] | None = None) -> Any:
+    """Loads objects. The result maps exported names to addresses, and the code lives as long as it does."""
+    library = llvm.JITLibraryBuilder().add_current_process()
+    for image in objects:
+        library.add_object_img(image)
+    for name, address in (imports or {}).items():
+        library.import_symbol(name, address)
+    for name in exports:
+        library.export_symbol(name)
+    return library.link(_engine(), f"hlofuse.{next(_library_numbers)}")
