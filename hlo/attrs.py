@@ -6,12 +6,13 @@ Attributes go by XLA's names. Those that say what an op computes are parsed:
                       start_index_map
     int               index, iota_dimension, index_vector_dim, exponent_bits, mantissa_bits
     bool              indices_are_sorted, unique_indices, is_stable
-    str               direction ("LT"), type ("TOTALORDER", also when written `order=`), kind ("kLoop"),
-                      algorithm, custom_call_target (without its quotes)
+    str               direction ("LT"), type ("TOTALORDER" or "WEAKORDER", also when written `order=`),
+                      kind ("kLoop"), algorithm, custom_call_target (without its quotes)
     tuple[str, ...]   operand_precision, in lower case
     Computation       to_apply, calls, condition, body, select, scatter, true_computation, false_computation
     tuple[Computation, ...]   branch_computations, called_computations
     tuple[SliceDim, ...] slice;  tuple[PadDim, ...] padding;  tuple[WindowDim, ...] window
+    tuple[Sparsity, ...]      sparsity
 
 An attribute that the text omits is absent. A parameter has `number`. A constant has `literal`: a logical
 NumPy array, a tuple of literals, or ELIDED. Everything else (metadata, sharding, backend_config) is `Raw`.
@@ -62,3 +63,13 @@ class WindowDim:
     base_dilation: int = 1
     window_dilation: int = 1
     reversed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Sparsity:
+    """`L.1@2:4`: along `dimension`, operand 0 (L) or 1 (R) stores `kept` of every `group` elements."""
+
+    operand: int
+    dimension: int
+    kept: int = 2
+    group: int = 4

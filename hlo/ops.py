@@ -30,6 +30,10 @@ def _elementwise(names: str, arity: int, kinds: frozenset[Kind], cost: int) -> l
     return [Op(name, arity, True, kinds, cost) for name in names.split()]
 
 
+def _others(names: str, arity: int | None) -> list[Op]:
+    return [Op(name, arity) for name in names.split()]
+
+
 OPS: dict[str, Op] = {
     op.name: op
     for op in (
@@ -53,6 +57,7 @@ OPS: dict[str, Op] = {
         *_elementwise("maximum minimum", 2, ANY, 3),
         *_elementwise("and or xor", 2, BITS, 1),
         *_elementwise("shift-left shift-right-logical shift-right-arithmetic", 2, INTEGER, 2),
+        *_elementwise("mulhi", 2, INTEGER, 4),
         *_elementwise("divide", 2, NUMERIC, 8),
         *_elementwise("remainder", 2, INTEGER | FLOAT, 60),
         *_elementwise("power", 2, NUMERIC, 90),
@@ -61,9 +66,35 @@ OPS: dict[str, Op] = {
         *_elementwise("select", 3, ANY, 1),
         *_elementwise("clamp", 3, ANY, 6),
         *_elementwise("fma", 3, FLOAT, 1),
+        *_others("parameter constant iota partition-id replica-id rng-get-and-update-state", 0),
+        *_others("broadcast reshape bitcast bitcast-convert transpose slice reverse", 1),
+        *_others("get-tuple-element get-dimension-size while opt-barrier domain", 1),
+        *_others("topk fft cholesky rng-bit-generator", 1),
+        *_others("pad gather triangular-solve stochastic-convert set-dimension-size add-dependency", 2),
+        *_others("select-and-scatter ragged-dot batch-norm-training", 3),
+        *_others("scaled-dot", 4),
+        *_others("batch-norm-inference batch-norm-grad", 5),
+        *_others("concatenate dynamic-slice dynamic-update-slice dynamic-reshape tuple shuffle", None),
+        *_others("dot dot-general convolution reduce reduce-window scatter sort scan map rng", None),
+        *_others("call fusion conditional custom-call after-all", None),
+        *_others("infeed recv recv-done send-done copy-start copy-done", 1),
+        *_others("all-gather-done all-reduce-done collective-permute-done", 1),
+        *_others("outfeed send", 2),
+        *_others("ragged-all-to-all", 6),
+        *_others("all-gather all-gather-start all-reduce all-reduce-start all-to-all reduce-scatter", None),
+        *_others("collective-broadcast collective-permute collective-permute-start collective-reduce", None),
+        *_others("async-start async-update async-done", None),
     )
 }
 
 
 def is_elementwise(opcode: str) -> bool:
     return opcode in OPS and OPS[opcode].elementwise
+
+
+def is_known(opcode: str) -> bool:
+    """Any op can be made asynchronous, as `<op>-start`, `<op>-update` and `<op>-done`."""
+    if opcode in OPS:
+        return True
+    wrapped, _, stage = opcode.rpartition("-")
+    return wrapped in OPS and stage in ("start", "update", "done")

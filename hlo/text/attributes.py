@@ -1,0 +1,240 @@
+"""Reads and prints attributes' values, in the forms that `hlo/attrs.py` lists."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from ..attrs import PadDim, Raw, SliceDim, Sparsity, WindowDim
+from ..ir import Computation
+from .scanner import BLANK, DIGITS, NAME, STRING, Scanner, did_you_mean
+
+CALLEES = frozenset(
+    {"to_apply", "calls", "condition", "body", "select", "scatter", "true_computation", "false_computation"}
+)
+CALLEE_LISTS = frozenset({"branch_computations", "called_computations"})
+
+_INT = rf"-?{DIGITS}"
+_WORD = re.compile(NAME)
+_BOOL = re.compile(r"(?:true|false)\b")
+_STRING = re.compile(STRING)
+_RAW_PIECE = re.compile(rf"""{STRING}|(?:[^\s,"(){{}}\[\]/]|/(?![/*]))++""")
+#: Blanks end a raw value, except in `mesh['x'=2] {'x'}`, `[4] <= [4]` and the like.
+_RAW_GAP = re.compile(rf"{BLANK}(?=[{{\[])|{BLANK}(?=<=)")
+_SCALAR_SHAPE = re.compile(r"\w+\[\](?:\{[^{}]*\})?")
+_PAD = rf"{_INT}_{_INT}(?:_{_INT})?"
+_PADDING = re.compile(rf"{_PAD}(?:x{_PAD})*+(?![\w-])")
+_NO_VALUE = re.compile(r"[ \t\r]*+(?:[,\n}])")
+_WINDOW_SIZES = re.compile(rf"{_INT}(?:x{_INT})*+(?![\w-])")
+_WINDOW_PADS = re.compile(rf"{_INT}_{_INT}(?:x{_INT}_{_INT})*+(?![\w-])")
+#: Each part of a window, and its value in a dimension that does not mention it.
+_WINDOW_PARTS = {
+    "size": "1",
+    "stride": "1",
+    "pad": "0_0",
+    "lhs_dilate": "1",
+    "rhs_dilate": "1",
+    "rhs_reversal": "0",
+}
+_SPARSE_SIDE = rf"([LR])\.({DIGITS})@({DIGITS}):({DIGITS})"
+_SPARSITY = re.compile(rf"{_SPARSE_SIDE}(?:_{_SPARSE_SIDE})?")
+_ORDER = re.compile(r"(?:TOTAL|WEAK|PARTIAL)\b")
+_ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t", '"': '\\"', "\\": "\\\\"}
+_ESCAPE = re.compile(r"""\\(?:[0-3][0-7]{2}|[0-7]{1,2}|x[0-9a-fA-F]{2}|[abfnrtv"'\\])""")
+
+
+def read_raw(scanner: Scanner) -> Raw:
+    """Anything with balanced brackets and quotes, up to a comma or a blank."""
+    start, text = scanner.skip(), scanner.text
+    while True:
+        if text.startswith(("(", "{", "["), scanner.pos):
+            scanner.skip_brackets()
+        elif piece := _RAW_PIECE.match(text, scanner.pos) or _RAW_GAP.match(text, scanner.pos):
+            scanner.pos = piece.end()
+        elif text.startswith('"', scanner.pos):
+            raise scanner.error('this " is never closed', scanner.pos)
+        elif scanner.pos == start:
+            raise scanner.expected("the attribute's value")
+        else:
+            return Raw(text[start : scanner.pos])
+
+
+def _raw_literal(scanner: Scanner) -> Raw:
+    """A custom call's `literal=s32[] 7`, the one value with a blank before a word."""
+    raw = read_raw(scanner)
+    return Raw(f"{raw.text} {read_raw(scanner).text}") if _SCALAR_SHAPE.fullmatch(raw.text) else raw
+
+
+def _ints(scanner: Scanner) -> tuple[int, ...]:
+    return scanner.items("{", scanner.integer)
+
+
+def _bool(scanner: Scanner) -> bool:
+    return scanner.require(_BOOL, "true or false")[0] == "true"
+
+
+def _word(scanner: Scanner) -> str:
+    return scanner.require(_WORD, "a word")[0]
+
+
+def _string(scanner: Scanner) -> str:
+    def unescape(escape: re.Match[str]) -> str:
+        return codecs.decode(escape[0], "unicode_escape")
+
+    return _ESCAPE.sub(unescape, scanner.require(_STRING, "a string in quotes")[0][1:-1])
+
+
+def _precisions(scanner: Scanner) -> tuple[str, ...]:
+    return scanner.items("{", lambda: _word(scanner).lower())
+
+
+def _slice(scanner: Scanner) -> tuple[SliceDim, ...]:
+    def dimension() -> SliceDim:
+        scanner.expect("[")
+        start = scanner.integer()
+        scanner.expect(":")
+        limit = scanner.integer()
+        stride = scanner.integer() if scanner.accept(":") else 1
+        scanner.expect("]")
+        return SliceDim(start, limit, stride)
+
+    return scanner.items("{", dimension)
+
+
+def _padding(scanner: Scanner) -> tuple[PadDim, ...]:
+    is_empty = _NO_VALUE.match(scanner.text, scanner.pos)
+    if is_empty and not scanner.peek(_PADDING):  # As XLA prints the padding of a scalar.
+        return ()
+    text = scanner.require(_PADDING, "a padding, as in 0_1x2_2_1")[0]
+    return tuple(PadDim(*map(int, dimension.split("_"))) for dimension in text.split("x"))
+
+
+def _window(scanner: Scanner) -> tuple[WindowDim, ...]:
+    start, parts = scanner.skip(), dict[str, list[str]]()
+    scanner.expect("{")
+    while not scanner.accept("}"):
+        part = scanner.require(_WORD, "a part of a window, or '}'")
+        if part[0] not in _WINDOW_PARTS or part[0] in parts:
+            message = f"'{part[0]}' is not a part of a window, or is repeated"
+            raise scanner.error(message, part.start(), len(part[0]), did_you_mean(part[0], _WINDOW_PARTS))
+        scanner.expect("=")
+        pattern, example = (_WINDOW_PADS, "0_1x1_1") if part[0] == "pad" else (_WINDOW_SIZES, "3x3")
+        parts[part[0]] = scanner.require(pattern, f"a value for each dimension, as in {example}")[0].split(
+            "x"
+        )
+    rank = len(parts.get("size", ()))
+    for name, values in parts.items():
+        if len(values) != rank:
+            message = f"the window's size has {rank} dimensions, but its {name} has {len(values)}"
+            raise scanner.error(message, start, scanner.pos - start)
+    columns = [parts.get(name, [default] * rank) for name, default in _WINDOW_PARTS.items()]
+    return tuple(_window_dimension(*texts) for texts in zip(*columns, strict=True))
+
+
+def _window_dimension(size: str, stride: str, pad: str, lhs: str, rhs: str, reversal: str) -> WindowDim:
+    low, high = map(int, pad.split("_"))
+    return WindowDim(int(size), int(stride), low, high, int(lhs), int(rhs), int(reversal) != 0)
+
+
+def _sparsity(scanner: Scanner) -> tuple[Sparsity, ...]:
+    text = scanner.require(_SPARSITY, "a sparsity, as in L.1@2:4")[0]
+    sides = re.findall(_SPARSE_SIDE, text)
+    return tuple(Sparsity("LR".index(side), *map(int, numbers)) for side, *numbers in sides)
+
+
+def read_order(scanner: Scanner) -> str | None:
+    """A comparison's `order=`, as the `type=` of older XLA; None for the default."""
+    order = scanner.require(_ORDER, "TOTAL, WEAK or PARTIAL")[0]
+    return None if order == "PARTIAL" else f"{order}ORDER"
+
+
+_READERS: dict[str, Callable[[Scanner], Any]] = {
+    name: reader
+    for reader, names in (
+        (_ints, "dimensions dynamic_slice_sizes slice_sizes"),
+        (_ints, "lhs_batch_dims rhs_batch_dims lhs_contracting_dims rhs_contracting_dims"),
+        (_ints, "lhs_ragged_dims rhs_group_dims"),
+        (_ints, "offset_dims collapsed_slice_dims start_index_map"),
+        (_ints, "operand_batching_dims start_indices_batching_dims"),
+        (_ints, "update_window_dims inserted_window_dims scatter_dims_to_operand_dims"),
+        (_ints, "input_batching_dims scatter_indices_batching_dims"),
+        (Scanner.integer, "index iota_dimension index_vector_dim exponent_bits mantissa_bits"),
+        (_bool, "indices_are_sorted unique_indices is_stable"),
+        (_word, "direction type kind algorithm"),
+        (_string, "custom_call_target"),
+        (_precisions, "operand_precision"),
+        (_slice, "slice"),
+        (_padding, "padding"),
+        (_window, "window"),
+        (_sparsity, "sparsity"),
+        (_raw_literal, "literal"),
+    )
+    for name in names.split()
+}
+
+
+def read_value(scanner: Scanner, opcode: str, name: str) -> Any:
+    """The value of any attribute but those that name computations."""
+    if name == "slice_sizes" and opcode.startswith("collective-permute"):  # There, a list of lists.
+        return read_raw(scanner)
+    return _READERS.get(name, read_raw)(scanner)
+
+
+def print_attribute(name: str, value: Any, callee_names: Mapping[Computation, str]) -> str:
+    if isinstance(value, Raw):
+        return f"{name}={value.text}"
+    if name == "type" and value == "WEAKORDER":  # All versions read `type=`, but none reads this type.
+        return "order=WEAK"
+    if name in _PRINTERS:
+        return f"{name}={_PRINTERS[name](value)}"
+    return f"{name}={_print_plain(value, callee_names)}"
+
+
+def _print_plain(value: Any, callee_names: Mapping[Computation, str]) -> str:
+    if isinstance(value, tuple | list):
+        return "{" + ",".join([_print_plain(item, callee_names) for item in value]) + "}"
+    if isinstance(value, Computation):
+        return f"%{callee_names.get(value, value.name)}"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _print_string(text: str) -> str:
+    return '"' + "".join(_ESCAPES.get(character, character) for character in text) + '"'
+
+
+def _print_slice(dims: Iterable[SliceDim]) -> str:
+    ranges = (f"[{d.start}:{d.limit}{'' if d.stride == 1 else f':{d.stride}'}]" for d in dims)
+    return "{" + ", ".join(ranges) + "}"
+
+
+def _print_padding(dims: tuple[PadDim, ...]) -> str:
+    has_interior = any(d.interior for d in dims)
+    return "x".join(f"{d.low}_{d.high}_{d.interior}" if has_interior else f"{d.low}_{d.high}" for d in dims)
+
+
+def _print_window(dims: tuple[WindowDim, ...]) -> str:
+    rows = [
+        (d.size, d.stride, f"{d.pad_low}_{d.pad_high}", d.base_dilation, d.window_dilation, int(d.reversed))
+        for d in dims
+    ]
+    parts = []
+    for column, (name, default) in enumerate(_WINDOW_PARTS.items()):
+        values = [str(row[column]) for row in rows]
+        if any(name == "size" or value != default for value in values):
+            parts.append(f"{name}={'x'.join(values)}")
+    return "{" + " ".join(parts) + "}"
+
+
+def _print_sparsity(sides: Iterable[Sparsity]) -> str:
+    return "_".join(f"{'LR'[s.operand]}.{s.dimension}@{s.kept}:{s.group}" for s in sides)
+
+
+_PRINTERS: dict[str, Callable[[Any], str]] = {
+    "custom_call_target": _print_string,
+    "slice": _print_slice,
+    "padding": _print_padding,
+    "window": _print_window,
+    "sparsity": _print_sparsity,
+}

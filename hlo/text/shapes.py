@@ -1,0 +1,88 @@
+"""Reads shapes: `f32[2,<=3]{1,0:T(8,128)}`, `(s32[], token[])`, `b(f32[4])`."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from ..dtypes import DTYPES
+from ..shape import UNBOUNDED, ArrayShape, Layout, Shape, TupleShape
+from .scanner import BLANK, DIGITS, Scanner, did_you_mean
+
+#: An array shape as XLA prints it, which serves as a key of the cache.
+PLAIN_ARRAY = r"[a-z][a-z0-9]*+\[[0-9,]*+\](?:\{[^{}\n/\"]*+\})?+"
+#: Matches where a shape starts, and never at a name or an opcode.
+SHAPE_START = re.compile(rf"\(|b\(|[A-Za-z][A-Za-z0-9]*+{BLANK}\[")
+
+_PLAIN_ARRAY = re.compile(rf"{PLAIN_ARRAY}(?!{BLANK}\{{)")
+_ELEMENT_TYPE = re.compile(rf"([A-Za-z][A-Za-z0-9]*+)(?={BLANK}\[)")
+_SIZE = re.compile(DIGITS)
+#: A brace after a signature opens the body, which starts with a name.
+_LAYOUT_START = re.compile(rf"\{{(?={BLANK}[0-9:}}])")
+#: The most that NumPy can describe, even for an empty array.
+_MAX_RANK, _MAX_BYTES = 64, 2**63 - 1
+
+
+class ShapeReader:
+    def __init__(self, scanner: Scanner) -> None:
+        self._scanner = scanner
+        #: The shapes read so far, by their text. A module has few distinct ones.
+        self.known: dict[str, Shape] = {}
+
+    def read(self, depth: int = 0) -> Shape:
+        scanner = self._scanner
+        if plain := scanner.peek(_PLAIN_ARRAY):
+            if (shape := self.known.get(plain[0])) is None:
+                shape = self._array()
+                if scanner.pos == plain.end():
+                    self.known[plain[0]] = shape
+            else:
+                scanner.pos = plain.end()
+            return shape
+        if scanner.sees("("):
+            scanner.check_nesting(depth + 1)
+            return TupleShape(scanner.items("(", lambda: self.read(depth + 1)))
+        return self._array(is_buffer=scanner.accept("b("))
+
+    def _array(self, is_buffer: bool = False) -> ArrayShape:
+        scanner = self._scanner
+        element = scanner.require(_ELEMENT_TYPE, "a shape")
+        if (dtype := DTYPES.get(element[0])) is None:
+            hint = did_you_mean(element[0].lower(), DTYPES)
+            raise scanner.error(
+                f"unknown element type '{element[0]}'", element.start(), len(element[0]), hint
+            )
+        axes = scanner.items("[", self._axis)
+        dims = tuple(size for size, _ in axes)
+        if len(dims) > _MAX_RANK or math.prod(size for size in dims if size > 0) * dtype.bytes > _MAX_BYTES:
+            message = f"this shape is too large: the limits are {_MAX_RANK} dimensions and 2^63 bytes"
+            raise scanner.error(message, element.start(), scanner.pos - element.start())
+        dynamic = tuple(axis for axis, (_, is_dynamic) in enumerate(axes) if is_dynamic)
+        shape = ArrayShape(dtype, dims, self._layout(), dynamic, is_buffer)
+        if is_buffer:
+            scanner.expect(")")
+        return shape
+
+    def _axis(self) -> tuple[int, bool]:
+        if self._scanner.accept("?"):
+            return UNBOUNDED, True
+        is_bound = self._scanner.accept("<=")
+        return int(self._scanner.require(_SIZE, "the size of a dimension")[0]), is_bound
+
+    def _layout(self) -> Layout | None:
+        scanner, end_of_dims = self._scanner, self._scanner.pos
+        if not (opener := scanner.match(_LAYOUT_START)):
+            scanner.pos = end_of_dims
+            return None
+        order: list[int] = []
+        while axis := scanner.match(_SIZE):
+            order.append(int(axis[0]))
+            if not scanner.accept(","):
+                break
+        if not scanner.accept(":"):
+            scanner.expect("}", "to end the layout")
+            return Layout(tuple(order)) if order else None
+        start, scanner.pos = scanner.skip(), opener.start()
+        scanner.skip_brackets()
+        details = scanner.text[start : scanner.pos - 1].rstrip(" ")
+        return Layout(tuple(order), details) if order or details else None
