@@ -1,0 +1,28 @@
+"""Brings a module into the normal form, which is all that later stages have to know of HLO.
+
+    y = f32[4] clamp(lo, f32[4]{0} copy(x), hi)   ->   y = f32[4] clamp(broadcast(lo), x, broadcast(hi))
+
+- There is no call, fusion, map, scan, bitcast, copy or barrier, and no layout or hint.
+- No get-tuple-element reads a tuple op. A loop's state is a flat tuple of arrays that are not empty: its
+  init and its body's root are tuple ops, and its parameters are only unpacked.
+- Each loop body, condition and branch has one caller. Reducers of the same structure are one computation.
+- Elementwise operands have the result's dims, and floats of mixed precision have explicit converts.
+- A broadcast's dimensions increase and keep their sizes. A bitcast-convert keeps the width.
+- A dynamic slice or update takes one scalar for each axis.
+- Nothing computes on an empty array. A constant of equal elements is a broadcast scalar.
+- JAX's argmax and argmin give the same index in any order of evaluation.
+
+In a module with dynamic shapes, only calls are inlined and layouts and hints dropped.
+"""
+
+from __future__ import annotations
+
+from ..hlo.ir import Module
+from .rebuild import rebuild
+from .rules import arg_reduce, canonical, empty, expansions, precision
+
+RULES = (empty.RULES, precision.RULES, canonical.RULES, expansions.RULES, arg_reduce.RULES)
+
+
+def normalise(module: Module) -> Module:
+    return rebuild(module, RULES)

@@ -1,0 +1,71 @@
+"""Evaluates small ops on constants, where every target would get the same bits.
+
+y = u32[] subtract(constant(32), constant(13))   ->   y = u32[] constant(19)
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ...hlo.dtypes import Kind
+from ...hlo.errors import UnsupportedError
+from ...hlo.ir import Instruction
+from ...hlo.reference.evaluator import evaluate_instruction
+from ..builder import Builder, RuleSet
+from ..patterns import DATA_MOVING, is_literal
+
+RULES = RuleSet()
+
+#: Elements of the largest folded result: index vectors and small tables, but no literal that costs
+#: more to load and to cache than the ops did to compute.
+MAX_FOLDED_ELEMENTS = 128
+
+_COPYING = (DATA_MOVING - {"broadcast"}) | {"select", "bitcast-convert", "gather"}
+#: Ops on integers, and those on floats that IEEE 754 rounds correctly.
+_EXACT = (
+    *("add", "subtract", "multiply", "divide", "remainder", "sqrt", "negate", "abs", "sign"),
+    *("maximum", "minimum", "clamp", "compare", "is-finite", "convert", "reduce-precision"),
+    *("floor", "ceil", "round-nearest-even", "round-nearest-afz"),
+    *("and", "or", "xor", "not", "popcnt", "count-leading-zeros"),
+    *("shift-left", "shift-right-logical", "shift-right-arithmetic"),
+)
+
+
+@RULES.on(*_COPYING, *_EXACT)
+def fold_constants(node: Instruction, b: Builder) -> Instruction | None:
+    """Arithmetic that meets a denormal or makes a NaN is left: targets flush and sign those differently."""
+    for x in node.operands:
+        if not is_literal(x.operands[0] if x.opcode == "broadcast" else x):
+            return None
+    if node.array.size > MAX_FOLDED_ELEMENTS or any(
+        x.dtype.kind is Kind.COMPLEX for x in (node, *node.operands)
+    ):
+        return None
+    if any(x.opcode == "broadcast" and x.array.size > MAX_FOLDED_ELEMENTS for x in node.operands):
+        return None
+    try:
+        values = [_value(x) for x in node.operands]
+        result = np.asarray(evaluate_instruction(node, values))
+    except UnsupportedError:
+        return None
+    if node.opcode not in _COPYING:
+        arrays = zip((node, *node.operands), (result, *values), strict=True)
+        if any(x.dtype.is_float and _has_denormal(array) for x, array in arrays):
+            return None
+        if node.dtype.is_float and np.isnan(result).any():
+            return None
+    return b.constant(node.dtype, np.array(result, order="C"))
+
+
+def _value(x: Instruction) -> Any:
+    if x.opcode == "constant":
+        return x.attrs["literal"]
+    return evaluate_instruction(x, [x.operands[0].attrs["literal"]])
+
+
+def _has_denormal(array: np.ndarray[Any, Any]) -> bool:
+    tiny = float(ml_dtypes.finfo(array.dtype).tiny)
+    return any(0 < abs(value) < tiny for value in array.ravel().tolist())

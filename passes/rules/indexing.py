@@ -1,0 +1,100 @@
+"""Ops that take an index, where it is constant or there is only one. The arithmetic stays as it was.
+
+y = f32[2] dynamic-slice(f32[5] x, constant(9))   ->   y = f32[2] slice(x), slice={[3:5]}
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ...hlo.dtypes import PRED
+from ...hlo.ir import Instruction
+from ..builder import Builder, RuleSet
+from ..patterns import uniform_value
+from ..rebuild import inline, is_liftable, lift
+
+RULES = RuleSet()
+
+
+@RULES.on("dynamic-slice")
+def slice_at_constant_starts(node: Instruction, b: Builder) -> Instruction | None:
+    """Starts are clamped so that the slice fits; along an axis that is taken whole, any start is 0."""
+    x, *starts = node.operands
+    positions: list[range] = []
+    for start, size, available in zip(starts, node.dims, x.dims, strict=True):
+        value = 0 if size == available else uniform_value(start)
+        if value is None:
+            return None
+        first = min(max(int(value), 0), available - size)
+        positions.append(range(first, first + size))
+    return b.slice(x, positions)
+
+
+@RULES.on("dynamic-update-slice")
+def update_of_everything(node: Instruction, b: Builder) -> Instruction | None:
+    return node.operands[1] if node.operands[1].dims == node.dims else None
+
+
+@RULES.on("gather")
+def gather_of_one_slice(node: Instruction, b: Builder) -> Instruction | None:
+    """-> a dynamic-slice, which clamps in the same way."""
+    x, indices = node.operands
+    sizes = node.ints("slice_sizes")
+    starts = _single_start(b, indices, node.ints("start_index_map"), len(x.dims))
+    if starts is None or math.prod(sizes) != node.array.size:
+        return None
+    return b.reshape(b.dynamic_slice(x, starts, sizes), node.dims)
+
+
+@RULES.on("scatter")
+def scatter_of_one_window(node: Instruction, b: Builder) -> Instruction | None:
+    """-> a dynamic-update-slice. That clamps where a scatter drops, so then it writes the old values back."""
+    count = len(node.operands) // 2
+    targets, indices, updates = node.operands[:count], node.operands[count], node.operands[count + 1 :]
+    dims, indexed_axes = targets[0].dims, node.ints("scatter_dims_to_operand_dims")
+    starts = _single_start(b, indices, indexed_axes, len(dims))
+    if starts is None or not is_liftable(node.attrs["to_apply"]):
+        return None
+    implicit = node.ints("inserted_window_dims") + node.ints("input_batching_dims")
+    explicit_sizes = (updates[0].dims[axis] for axis in node.ints("update_window_dims"))
+    window = [1 if axis in implicit else next(explicit_sizes) for axis in range(len(dims))]
+
+    fits = b.constant(PRED, True)
+    for axis in indexed_axes:
+        start = starts[axis]
+        last = b.constant(start.dtype, min(dims[axis] - window[axis], start.dtype.max))
+        fits = b.elementwise("and", fits, b.compare("GE", start, b.constant(start.dtype, 0)))
+        fits = b.elementwise("and", fits, b.compare("LE", start, last))
+    if uniform_value(fits) == 0:
+        return b.nest(node.shape, targets)
+
+    olds = [b.dynamic_slice(x, starts, window) for x in targets]
+    news = b.leaves(lift(b, node.attrs["to_apply"], [*olds, *[b.reshape(x, window) for x in updates]]))
+    results = [
+        b.update_slice(x, b.elementwise("select", b.broadcast(fits, window), new, old), starts)
+        for x, new, old in zip(targets, news, olds, strict=True)
+    ]
+    return b.nest(node.shape, results)
+
+
+def _single_start(
+    b: Builder, indices: Instruction, axes: Sequence[int], rank: int
+) -> list[Instruction] | None:
+    """A scalar start for each of `rank` axes, if `indices` holds just one vector of starts for `axes`."""
+    if indices.array.size != len(axes):
+        return None
+    vector, zero = b.reshape(indices, (len(axes),)), b.constant(indices.dtype, 0)
+    return [b.pick(vector, 0, axes.index(axis)) if axis in axes else zero for axis in range(rank)]
+
+
+@RULES.on("conditional")
+def constant_branch(node: Instruction, b: Builder) -> Instruction | None:
+    """-> the branch that is taken. An index out of range takes the last one."""
+    selector, *arguments = node.operands
+    if (value := uniform_value(selector)) is None:
+        return None
+    attrs = node.attrs
+    branches = attrs.get("branch_computations") or (attrs["true_computation"], attrs["false_computation"])
+    taken = int(not value) if selector.dtype is PRED else int(value) if 0 <= value < len(branches) else -1
+    return inline(b, branches[taken], [arguments[taken]])
