@@ -29,6 +29,8 @@ _NAN_PAYLOAD = re.compile(r"(-?nan)\(0x([0-9a-fA-F]{1,16})\)")
 _PREDS = {"true": 1, "false": 0}
 #: Integers below this are printed in full, as `65504` for f16's greatest value, whose shortest form is 65500.
 _PLAIN_INTEGER = 1e6
+#: XLA reads `s8[4] constant(7)` as {7, 0, 0, 0}. Above this size, a few bytes of text would cost too much.
+_MAX_LONE_SIZE = 1 << 20
 
 
 class _BadNumberError(Exception):
@@ -62,14 +64,19 @@ def _read_array(scanner: Scanner, shape: ArrayShape) -> np.ndarray:
     if "/" in body:
         body = _COMMENT.sub(lambda comment: " " * len(comment[0]), body)
     numbers = _NUMBER.findall(body)
-    if problem := _nesting_problem(body, len(numbers), shape):
+    is_lone = not body.startswith("{") and 0 < shape.size <= _MAX_LONE_SIZE
+    written = shape.with_dims(()) if is_lone else shape
+    if problem := _nesting_problem(body, len(numbers), written):
         raise scanner.error(problem, start, len(body))
     try:
-        values = _convert(numbers, dtype).reshape(shape.dims)
+        values = _convert(numbers, dtype)
     except _BadNumberError as error:
         position, problem = error.args
         number = next(itertools.islice(_NUMBER.finditer(body), position, None))
         raise _number_error(scanner, start + number.start(), number[0], problem) from None
+    if values.size < shape.size:
+        values = np.concatenate([values, np.zeros(shape.size - 1, values.dtype)])
+    values = values.reshape(shape.dims).copy()  # A view's base would stay writeable.
     values.flags.writeable = False
     return values
 

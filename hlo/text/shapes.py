@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import re
 
 from ..dtypes import DTYPES
 from ..shape import UNBOUNDED, ArrayShape, Layout, Shape, TupleShape
+from ..verify.requirements import TOO_LARGE, is_addressable
 from .scanner import BLANK, DIGITS, Scanner, did_you_mean
 
 #: An array shape as XLA prints it, which serves as a key of the cache.
@@ -19,8 +19,6 @@ _ELEMENT_TYPE = re.compile(rf"([A-Za-z][A-Za-z0-9]*+)(?={BLANK}\[)")
 _SIZE = re.compile(DIGITS)
 #: A brace after a signature opens the body, which starts with a name.
 _LAYOUT_START = re.compile(rf"\{{(?={BLANK}[0-9:}}])")
-#: The most that NumPy can describe, even for an empty array.
-_MAX_RANK, _MAX_BYTES = 64, 2**63 - 1
 
 
 class ShapeReader:
@@ -54,9 +52,8 @@ class ShapeReader:
             )
         axes = scanner.items("[", self._axis)
         dims = tuple(size for size, _ in axes)
-        if len(dims) > _MAX_RANK or math.prod(size for size in dims if size > 0) * dtype.bytes > _MAX_BYTES:
-            message = f"this shape is too large: the limits are {_MAX_RANK} dimensions and 2^63 bytes"
-            raise scanner.error(message, element.start(), scanner.pos - element.start())
+        if not is_addressable(dims, dtype):
+            raise scanner.error(f"this shape {TOO_LARGE}", element.start(), scanner.pos - element.start())
         dynamic = tuple(axis for axis, (_, is_dynamic) in enumerate(axes) if is_dynamic)
         shape = ArrayShape(dtype, dims, self._layout(), dynamic, is_buffer)
         if is_buffer:

@@ -1,21 +1,39 @@
-"""The shape that an op gives."""
+"""The shape that an op gives, from its operands' shapes and its attributes."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..dtypes import PRED
 from ..errors import VerifyError
-from ..ops import is_elementwise
-from ..shape import ArrayShape, Shape, TupleShape
+from ..ops import OPS, is_known
+from ..shape import UNBOUNDED, ArrayShape, Shape
+from . import contraction, control, elementwise, indexing, movement, numerical, reduction
+from .requirements import Rule, Use
+
+#: The rules that compute with sizes, and so have nothing to say where one is unknown.
+_SIZED = movement.RULES | indexing.RULES | reduction.RULES | contraction.RULES | numerical.RULES
+#: Ops that are absent (collectives, transfers, asynchronous ops) are parsed and printed, but never run.
+RULES: Mapping[str, Rule] = elementwise.RULES | control.RULES | _SIZED
 
 
-def infer_shape(opcode: str, operand_shapes: Sequence[Shape], attrs: Mapping[str, Any]) -> Shape:
-    if opcode == "tuple":
-        return TupleShape(tuple(operand_shapes))
-    if opcode == "get-tuple-element" and isinstance(operand_shapes[0], TupleShape):
-        return operand_shapes[0].elements[attrs["index"]]
-    if is_elementwise(opcode) and isinstance(last := operand_shapes[-1], ArrayShape):
-        return last.with_dtype(PRED) if opcode == "compare" else last
-    raise VerifyError(f"the shape of {opcode} must be written")
+def infer_shape(
+    opcode: str, operand_shapes: Sequence[Shape], attrs: Mapping[str, Any], declared: Shape | None = None
+) -> Shape:
+    """Raises VerifyError where the op's requirements are not met.
+
+    `declared` supplies what the operands leave open, such as a reshape's dimensions or a dot's element type.
+    The result may still differ from it: comparing them is up to the caller.
+    """
+    if not is_known(opcode):
+        raise VerifyError(f"unknown opcode '{opcode}'")
+    use = Use(opcode, operand_shapes, attrs, declared)
+    if opcode in OPS and (arity := OPS[opcode].arity) is not None:
+        use.require_count(arity)
+    if opcode not in RULES or (opcode in _SIZED and any(map(_is_unbounded, (*operand_shapes, declared)))):
+        return use.result()
+    return RULES[opcode](use)
+
+
+def _is_unbounded(shape: Shape | None) -> bool:
+    return isinstance(shape, ArrayShape) and UNBOUNDED in shape.dims

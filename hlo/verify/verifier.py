@@ -1,0 +1,117 @@
+"""Checks a module, so that what follows can trust its shapes, its attributes and its structure.
+
+As in XLA, a verified module may still have:
+
+- floats of mixed precision in an elementwise op, and between a reducer and what it reduces;
+- any element types in a dot or a convolution;
+- a scalar as the predicate of `select`, or as a bound of `clamp`;
+- dynamic shapes, and ops that have no rule in `inference.py`. Their shapes are not to be trusted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from ..dtypes import Kind
+from ..errors import VerifyError
+from ..ir import Computation, Instruction, Module
+from ..shape import UNBOUNDED, Shape, leaves
+from .inference import infer_shape
+from .requirements import TOO_LARGE, compatible, is_addressable, show
+
+
+def verify(module: Module) -> None:
+    """Raises VerifyError at the first instruction that breaks a rule."""
+    verifier = _Verifier()
+    for computation in module.computations:
+        verifier.computation(computation)
+    if module.entry not in verifier.computations:
+        raise VerifyError(f"the entry %{module.entry.name} is not among the module's computations")
+
+
+def _error(node: Instruction, problem: str) -> VerifyError:
+    return VerifyError(f"%{node.name}: {problem}", node.span)
+
+
+class _Verifier:
+    def __init__(self) -> None:
+        self.computations: set[Computation] = set()
+        #: What has passed already. Shapes go by identity, which the module keeps valid.
+        self._shapes: set[int] = set()
+        self._uses: set[Hashable] = set()
+
+    def computation(self, computation: Computation) -> None:
+        if computation in self.computations:
+            raise VerifyError(f"%{computation.name} is listed twice among the module's computations")
+        above: set[Instruction] = set()
+        for node in computation.instructions:
+            if not above.issuperset(node.operands):
+                stray = next(operand for operand in node.operands if operand not in above)
+                raise _error(node, f"its operand %{stray.name} is not above it in %{computation.name}")
+            if node in above:
+                raise _error(node, f"it is listed twice in %{computation.name}")
+            above.add(node)
+            self._instruction(node)
+        if computation.root not in above:
+            raise _error(computation.root, f"it is the root of %{computation.name}, but is not in it")
+        _check_parameters(computation)
+        self.computations.add(computation)
+
+    def _instruction(self, node: Instruction) -> None:
+        key = _likeness(node)
+        if key in self._uses:
+            return
+        if id(node.shape) not in self._shapes:
+            _check_shape(node, node.shape)
+            self._shapes.add(id(node.shape))
+        for callee in node.callees():
+            if callee not in self.computations:  # Which also rules out cycles.
+                raise _error(node, f"it calls %{callee.name}, which does not come before it in the module")
+        try:
+            inferred = infer_shape(node.opcode, [x.shape for x in node.operands], node.attrs, node.shape)
+        except VerifyError as error:
+            raise _error(node, error.message) from None
+        if not compatible(inferred, node.shape):
+            operands = ", ".join(show(operand.shape) for operand in node.operands)
+            gives = f"{node.opcode}({operands}) gives {show(inferred)}"
+            raise _error(node, f"{gives}, but its shape is written as {show(node.shape)}")
+        if key is not None:
+            self._uses.add(key)
+
+
+def _likeness(node: Instruction) -> Hashable | None:
+    """Equal for instructions that pass or fail together; None where an attribute cannot be compared."""
+    if node.opcode == "constant":
+        return node.opcode, id(node.shape), len(node.operands), id(node.attrs.get("literal"))
+    attrs = [item for item in node.attrs.items() if item[0] != "metadata"]
+    key = (node.opcode, id(node.shape), *[id(operand.shape) for operand in node.operands], *attrs)
+    try:
+        hash(key)
+    except TypeError:
+        return None
+    return key
+
+
+def _check_shape(node: Instruction, shape: Shape) -> None:
+    for array in leaves(shape):
+        for axis, size in enumerate(array.dims):
+            if size < 0 and not (size == UNBOUNDED and axis in array.dynamic):
+                raise _error(node, f"its dimensions {show(array.dims)} have a negative size")
+        if not is_addressable(array.dims, array.dtype):
+            raise _error(node, f"its shape {show(array)} {TOO_LARGE}")
+        if array.dtype.kind is Kind.OPAQUE and array.rank:
+            raise _error(node, f"a {array.dtype} has no dimensions, but got {show(array)}")
+        if array.layout and sorted(array.layout.minor_to_major) != list(range(array.rank)):
+            raise _error(node, f"the layout of {array} must list each of its {array.rank} dimensions once")
+
+
+def _check_parameters(computation: Computation) -> None:
+    found = [node for node in computation.instructions if node.opcode == "parameter"]
+    found.sort(key=lambda node: node.attrs["number"])
+    numbers = [node.attrs["number"] for node in found]
+    for position, node in enumerate(found):
+        if numbers[position] != position:
+            requirement = f"the parameters of %{computation.name} must count from 0 with no gap or repeat"
+            raise _error(node, f"{requirement}, but got {show(numbers)}")
+    if tuple(found) != tuple(computation.parameters):
+        raise VerifyError(f"%{computation.name} must list all its parameters, in the order of their numbers")
