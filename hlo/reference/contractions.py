@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..attrs import Raw
+from ..attrs import Raw, Sparsity
 from ..dtypes import C128, F64, S64, Kind
 from ..errors import UnsupportedError
 from ..ir import Instruction
@@ -53,9 +53,9 @@ def _grouped(x: Array, *groups: Sequence[int]) -> Array:
 
 def _expand_sparse(node: Instruction, stored: Array, metadata: Array) -> Array:
     """The dense left operand of a 2:4 dot: two bits of metadata place each value in its group of four."""
-    if (pattern := attribute_text(node, "sparsity")) != f"L.{stored.ndim - 1}@2:4":
+    if node.attrs["sparsity"] != (Sparsity(0, stored.ndim - 1),):
         raise UnsupportedError(
-            f"%{node.name} is a dot with sparsity={pattern}",
+            f"%{node.name} is a sparse dot of a kind that the evaluator cannot run",
             node.span,
             "only the last dimension of the left operand can be sparse, in the pattern 2:4",
         )
@@ -86,12 +86,14 @@ def convolution(node: Instruction, image: Array, kernel: Array) -> Array:
     image = image.transpose([image_labels.index(label) for label in f"b{spatial}f"])
     kernel = kernel.transpose([kernel_labels.index(label) for label in f"{spatial}io"])
     window = node.attrs.get("window", ())
-    kernel = np.flip(kernel, [axis for axis, dim in enumerate(window) if dim.reversed])
+    kernel = np.flip(kernel, tuple(axis for axis, dim in enumerate(window) if dim.reversed))
 
     # Either kind of group pairs a part of the image with a part of the output features.
     feature_groups = int(attribute_text(node, "feature_group_count", "1"))
     batch_groups = int(attribute_text(node, "batch_group_count", "1"))
-    images = np.stack(np.split(image, batch_groups) if batch_groups > 1 else np.split(image, feature_groups, -1))
+    images = np.stack(
+        np.split(image, batch_groups) if batch_groups > 1 else np.split(image, feature_groups, -1)
+    )
     kernels = np.stack(np.split(kernel, len(images), -1))
     dims = [node.dims[output_labels.index(label)] for label in f"b{spatial}f"]
     sums = np.zeros((len(images), *dims[:-1], kernels.shape[-1]), np.result_type(image, kernel))

@@ -9,7 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..dtypes import DType
+from ..dtypes import F64, DType
 from ..errors import UnsupportedError
 from ..ir import Instruction
 from .rounding import convert, from_bits, narrow, to_bits, widen, widest
@@ -28,17 +28,13 @@ def apply_elementwise(node: Instruction, operands: Sequence[Array]) -> Array:
     if opcode in _ON_BITS and dtype.is_integer:
         return from_bits(_ON_BITS[opcode](dtype, *(to_bits(*pair) for pair in typed)), dtype)
     if opcode in ("abs", "negate") and dtype.is_float:
-        return narrow_exactly(_EXACT[opcode](operands[0]), node.dtype)
+        # They touch only the sign bit, so denormals survive.
+        return np.asarray(_EXACT[opcode](operands[0])).astype(node.dtype.numpy, copy=False)
     if dtype.is_integer and opcode in _INTEGER:
         return narrow(_INTEGER[opcode](*(widen(*pair) for pair in typed)), node.dtype)
     if opcode in _THROUGH_F64:
         return narrow(_THROUGH_F64[opcode](*(widest(*pair) for pair in typed)), node.dtype)
     return narrow(_EXACT[opcode](*(widen(*pair) for pair in typed)), node.dtype)
-
-
-def narrow_exactly(value: Any, dtype: DType) -> Array:
-    """For ops that only touch the sign bit, and so keep denormals."""
-    return np.asarray(value).astype(dtype.numpy, copy=False)
 
 
 def _maximum(x: Array, y: Array) -> Array:
@@ -151,7 +147,10 @@ def _integer_remainder(x: Array, y: Array) -> Array:
 
 
 def _integer_power(base: Array, exponent: Array) -> Array:
-    """Wraps on overflow. A negative exponent gives 0, unless the base is 1 or -1."""
+    """Wraps on overflow. A negative exponent gives 0, unless the base is 1 or -1.
+
+    XLA:CPU reads only six bits of the exponent, which shows only once the power has overflowed.
+    """
     negative = exponent < 0
     power = np.power(base, np.where(negative, exponent & 1, exponent))
     return np.where(negative & (np.abs(base) != 1), base.dtype.type(0), power)
@@ -171,6 +170,13 @@ def _shift_right_arithmetic(dtype: DType, bits: Array, count: Array) -> Array:
     return ((bits ^ fill) >> count) ^ fill
 
 
+def _multiply_high(dtype: DType, x: Array, y: Array) -> Array:
+    """The upper half of the double-width product, which needs Python's integers for 64 bits."""
+    holder = object if dtype.bits == 64 else np.int64
+    left, right = (widen(from_bits(bits, dtype), dtype).astype(holder) for bits in (x, y))
+    return np.asarray((left * right >> dtype.bits) & ((1 << dtype.bits) - 1), holder)
+
+
 def _count_leading_zeros(dtype: DType, bits: Array) -> Array:
     for step in (1, 2, 4, 8, 16, 32):
         bits = bits | (bits >> step)
@@ -182,6 +188,7 @@ _ON_BITS: dict[str, Formula] = {
     "shift-left": lambda _, bits, count: bits << count,
     "shift-right-logical": lambda _, bits, count: bits >> count,
     "shift-right-arithmetic": _shift_right_arithmetic,
+    "mulhi": _multiply_high,
     "popcnt": lambda _, bits: np.bitwise_count(bits),
     "count-leading-zeros": _count_leading_zeros,
 }
@@ -202,9 +209,18 @@ def _total_order_key(x: Array, dtype: DType) -> Array:
     return np.where(bits >= sign, bits ^ (2 * sign - 1), bits | sign)
 
 
+def _weak_order_key(x: Array, dtype: DType) -> Array:
+    """As NumPy sorts: the zeros are equal, and so are all NaNs, which come last."""
+    x = widest(x, dtype)
+    return _total_order_key(np.where(np.isnan(x), np.nan, x + 0.0), F64)
+
+
+_FLOAT_ORDERS = {"TOTALORDER": _total_order_key, "WEAKORDER": _weak_order_key}
+
+
 def _compare(node: Instruction, x: Array, y: Array) -> Array:
     left, right = (operand.dtype for operand in node.operands)
-    key = _total_order_key if left.is_float and node.attrs.get("type") == "TOTALORDER" else widen
+    key = _FLOAT_ORDERS.get(node.attrs.get("type", ""), widen) if left.is_float else widen
     return _DIRECTIONS[node.attrs["direction"]](key(x, left), key(y, right))
 
 

@@ -79,7 +79,9 @@ def scatter(node: Instruction, operands: Sequence[np.ndarray], mapper: Mapper) -
     inside = ((starts >= 0) & (starts <= np.subtract(dims, sizes))).all(axis=1)
     positions = _flat_positions(starts[inside], sizes, dims).ravel()
     last_axes = range(-len(window_axes), 0)
-    values = [np.moveaxis(x, window_axes, last_axes).reshape(len(starts), -1)[inside].ravel() for x in updates]
+    values = [
+        np.moveaxis(x, window_axes, last_axes).reshape(len(starts), -1)[inside].ravel() for x in updates
+    ]
     results = [x.flatten() for x in inputs]
     _apply_updates(node, results, positions, values, mapper)
     return [x.reshape(dims) for x in results]

@@ -74,7 +74,10 @@ def _cumulative_axis(window: Sequence[WindowDim], dims: Sequence[int]) -> tuple[
     if len(axes) != 1:
         return None
     dim = window[axes[0]]
-    forwards, backwards = WindowDim(dim.size, pad_low=dim.size - 1), WindowDim(dim.size, pad_high=dim.size - 1)
+    forwards, backwards = (
+        WindowDim(dim.size, pad_low=dim.size - 1),
+        WindowDim(dim.size, pad_high=dim.size - 1),
+    )
     if dim.size < dims[axes[0]] or dim not in (forwards, backwards):
         return None
     return axes[0], dim == backwards

@@ -37,9 +37,7 @@ def narrow(value: np.ndarray | np.generic, dtype: DType) -> np.ndarray:
     x = np.asarray(value)
     if not dtype.is_float:
         return x.astype(dtype.numpy, copy=False)
-    if dtype.numpy == np.float16:
-        return x.astype(np.float16, copy=False)
-    # XLA:CPU reaches bf16 by way of f32, so from f64 and wide integers it rounds twice.
+    # XLA:CPU reaches narrow floats by way of f32, so from f64 and wide integers it rounds twice.
     x = flush(x.astype(np.float64 if dtype.bits == 64 else np.float32, copy=False))
     return x.astype(dtype.numpy, copy=False)
 
@@ -53,7 +51,7 @@ def convert(x: np.ndarray, source: DType, target: DType) -> np.ndarray:
     if target.kind is Kind.PRED:
         return np.asarray(x != 0)
     if source.kind is Kind.COMPLEX and target.kind is not Kind.COMPLEX:
-        x = x.real
+        x = np.real(x)
     if x.dtype.kind == "f" and target.is_integer:
         return _saturate(x.astype(np.float64), target)
     return narrow(x, target)
@@ -65,7 +63,9 @@ def _saturate(x: np.ndarray, target: DType) -> np.ndarray:
     # Compared with max + 1, a power of two, because f64 cannot hold the 64-bit maxima.
     too_high, too_low = x >= float(target.max + 1), x <= float(target.min)
     inside = np.where(too_high | too_low | np.isnan(x), 0.0, x).astype(holder)
-    return narrow(np.where(too_high, holder(target.max), np.where(too_low, holder(target.min), inside)), target)
+    return narrow(
+        np.where(too_high, holder(target.max), np.where(too_low, holder(target.min), inside)), target
+    )
 
 
 def _unsigned_holder(dtype: DType) -> np.dtype[Any]:

@@ -1,0 +1,1 @@
+"""What the tests share: XLA as a second opinion, and random modules."""
