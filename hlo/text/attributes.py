@@ -17,6 +17,7 @@ CALLEES = frozenset(
 CALLEE_LISTS = frozenset({"branch_computations", "called_computations"})
 
 _INT = rf"-?{DIGITS}"
+_PLAIN_INTS = re.compile(rf"\{{({_INT}(?:,{_INT})*+)\}}")
 _WORD = re.compile(NAME)
 _BOOL = re.compile(r"(?:true|false)\b")
 _STRING = re.compile(STRING)
@@ -68,6 +69,8 @@ def _raw_literal(scanner: Scanner) -> Raw:
 
 
 def _ints(scanner: Scanner) -> tuple[int, ...]:
+    if plain := scanner.match(_PLAIN_INTS):
+        return tuple(map(int, plain[1].split(",")))
     return scanner.items("{", scanner.integer)
 
 

@@ -16,7 +16,6 @@ import numpy as np
 
 from ..attrs import ELIDED, Elided
 from ..dtypes import C64, F32, F64, DType, Kind
-from ..errors import ParseError
 from ..shape import UNBOUNDED, ArrayShape, Shape, TupleShape
 from .scanner import BLANK, COMMENT, Scanner
 
@@ -30,7 +29,8 @@ _PREDS = {"true": 1, "false": 0}
 #: Integers below this are printed in full, as `65504` for f16's greatest value, whose shortest form is 65500.
 _PLAIN_INTEGER = 1e6
 #: XLA reads `s8[4] constant(7)` as {7, 0, 0, 0}. Above this size, a few bytes of text would cost too much.
-_MAX_LONE_SIZE = 1 << 20
+_MAX_LONE_SIZE = 1 << 16
+_EXACT_POWERS_OF_TEN = np.array([float(10**power) for power in range(23)])
 
 
 class _BadNumberError(Exception):
@@ -72,17 +72,13 @@ def _read_array(scanner: Scanner, shape: ArrayShape) -> np.ndarray:
         values = _convert(numbers, dtype)
     except _BadNumberError as error:
         position, problem = error.args
-        number = next(itertools.islice(_NUMBER.finditer(body), position, None))
-        raise _number_error(scanner, start + number.start(), number[0], problem) from None
+        bad = next(itertools.islice(_NUMBER.finditer(body), position, None))
+        raise scanner.error(f"{bad[0][:40]!r} {problem}", start + bad.start(), len(bad[0])) from None
     if values.size < shape.size:
         values = np.concatenate([values, np.zeros(shape.size - 1, values.dtype)])
     values = values.reshape(shape.dims).copy()  # A view's base would stay writeable.
     values.flags.writeable = False
     return values
-
-
-def _number_error(scanner: Scanner, start: int, number: str, problem: str) -> ParseError:
-    return scanner.error(f"{number[:40]!r} {problem}", start, len(number))
 
 
 def _nesting_problem(body: str, count: int, shape: ArrayShape) -> str | None:
@@ -206,28 +202,38 @@ def _element_texts(values: np.ndarray, dtype: DType) -> list[str]:
 
 def _float_texts(values: np.ndarray, dtype: DType) -> list[str]:
     wide = values.astype(np.float64)
-    exact: list[float] = wide.tolist()
-    texts = list(map(repr, _shortest(values, wide).tolist() if dtype.bits in (16, 32) else exact))
-    for position, value in enumerate(exact):
-        if value != value:
-            texts[position] = _nan_text(int(_bits(values)[position]), math.copysign(1, value) < 0, dtype)
-        elif value.is_integer() and abs(value) < _PLAIN_INTEGER and texts[position] != "-0.0":
-            texts[position] = str(int(value))
+    texts = list(map(repr, (_shortest(values, wide) if dtype.bits in (16, 32) else wide).tolist()))
+    is_negative = np.signbit(wide)
+    is_plain = (wide == np.rint(wide)) & (abs(wide) < _PLAIN_INTEGER) & ~(is_negative & (wide == 0))
+    for position in np.flatnonzero(is_plain).tolist():
+        texts[position] = str(int(wide[position]))
+    for position in np.flatnonzero(np.isnan(wide)).tolist():
+        texts[position] = _nan_text(int(_bits(values)[position]), bool(is_negative[position]), dtype)
     return texts
 
 
 def _shortest(values: np.ndarray, wide: np.ndarray) -> np.ndarray:
     """For each value, the f64 with the fewest decimal digits that is read back as that value."""
-    shortest, pending = wide.copy(), np.flatnonzero(np.isfinite(wide))
+    shortest, pending = wide.copy(), np.flatnonzero(np.isfinite(wide) & (wide != 0))
     # Fewer digits need no try of their own: they come out as trailing zeros.
     first = ml_dtypes.finfo(values.dtype).precision
     for digits in range(first, first + 4):
-        rounded = np.array([float(f"{value:.{digits}g}") for value in wide[pending].tolist()])
+        if not pending.size:
+            break
+        rounded = _round_to_digits(wide[pending], digits)
         is_same = _bits(rounded.astype(values.dtype)) == _bits(values[pending])
         shortest[pending[is_same]] = rounded[is_same]
-        if not (pending := pending[~is_same]).size:
-            break
+        pending = pending[~is_same]
     return shortest
+
+
+def _round_to_digits(wide: np.ndarray, digits: int) -> np.ndarray:
+    decimals = digits - 1 - np.floor(np.log10(abs(wide))).astype(np.int64)
+    is_exact = (decimals >= 0) & (decimals < len(_EXACT_POWERS_OF_TEN))
+    scale = _EXACT_POWERS_OF_TEN[np.where(is_exact, decimals, 0)]
+    rounded = np.rint(wide * scale) / scale
+    rounded[~is_exact] = [float(f"{value:.{digits}g}") for value in wide[~is_exact].tolist()]
+    return rounded
 
 
 def _nan_text(bits: int, is_negative: bool, dtype: DType) -> str:

@@ -1,15 +1,17 @@
 """Parses HLO text.
 
-Each instruction is first tried as a plain line, the way XLA prints them: one regular expression splits it,
-and its shape, literal and attributes are looked up by their text. Anything else goes to the general parser,
-which fills those caches and is the only one to report errors.
+Instructions are first tried as plain lines, the way XLA prints them: a regular expression splits the line,
+and its shape, literal and attributes are looked up by their text. The full grammar reads whatever is not
+plain or has not been seen before, and it alone reports errors.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from ..attrs import Raw
 from ..errors import ParseError, Source, Span, VerifyError
@@ -21,7 +23,9 @@ from ..verify.requirements import compatible
 from .attributes import CALLEE_LISTS, CALLEES, read_order, read_raw, read_value
 from .literals import Literal, read_literal
 from .scanner import BLANK, DIGITS, MAX_NESTING, NAME, STRING, Scanner, did_you_mean
-from .shapes import PLAIN_ARRAY, SHAPE_START, ShapeReader
+from .shapes import PLAIN_SHAPE, SHAPE_START, ShapeReader
+
+T = TypeVar("T")
 
 _END_OF_WORD = r"(?![A-Za-z0-9_.\-])"
 _HEADER = re.compile(rf"HloModule{_END_OF_WORD}")
@@ -36,12 +40,14 @@ _OPCODE = re.compile(NAME)
 _NESTED_OPCODE = re.compile(rf"{NAME}{BLANK}\(")
 _ATTRIBUTE = re.compile(rf",{BLANK}({NAME}){BLANK}=")
 _TUPLE_INDEX = re.compile(rf"#({DIGITS})")
-#: The attributes are bounded so that a module on one line still takes linear time.
+#: What follows a plain instruction: a line that cannot continue it.
+_LINE_END = r"\r?\n\s*+(?=[%A-Za-z_}])"
 _PLAIN_LINE = re.compile(
-    rf"\s*+(ROOT )?+(%?({NAME})) = ({PLAIN_ARRAY}|\([^()\n]*+\)) ([a-z0-9\-]++)\(([^()\n]*+)\)"
-    r"([^\r\n]{0,4000}+)(?=\r?\n\s*+[%A-Za-z_}])"
+    rf"\s*+(ROOT )?+(%?({NAME})) = ({PLAIN_SHAPE}) ([a-z0-9\-]++)\(([^()\n]*+)\)({_LINE_END})?"
 )
-_PLAIN_METADATA = re.compile(rf"""\{{(?:[\w =]++|{STRING})*+\}}""")
+_PLAIN_ATTRIBUTE = re.compile(
+    rf""", (([a-z_]++)=(%?[\w.\-]++|\{{(?:[^{{}}()\[\]"/\n]++|{STRING})*+\}}))(?:({_LINE_END})|(?=,))"""
+)
 _INDEX_COMMENT = re.compile(r"/\*index=[0-9]+\*/")
 _MLIR = re.compile(r"\bfunc\.func\b|\b(?:stablehlo|mhlo)\.[a-z]|^module\b[^\n=]*\{|\AML\W?R", re.MULTILINE)
 _BINARY = re.compile(r"[\x00-\x08\x0e-\x1a]")
@@ -49,8 +55,10 @@ _BINARY = re.compile(r"[\x00-\x08\x0e-\x1a]")
 _MAX_INFERRED_PARTS = 10_000
 
 
-def parse_module(text: str, path: str = "<text>") -> Module:
+def parse_module(text: str | bytes, path: str = "<text>") -> Module:
     """Raises ParseError; or VerifyError, for shapes that cannot be inferred or are written two ways."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="replace")
     scanner = Scanner(Source(path, text))
     try:
         return _Parser(scanner).module()
@@ -79,8 +87,8 @@ class _Parser:
         self._shapes = ShapeReader(scanner)
         self._computations: list[Computation] = []
         self._callees: dict[str, Computation] = {}
-        self._known_attributes: dict[tuple[str, str], dict[str, Any]] = {}
-        self._known_literals: dict[tuple[str, str], Literal] = {}
+        self._known_attributes: dict[tuple[str, str], Any] = {}
+        self._known_literals: dict[tuple[str, str], Literal | None] = {}
 
     def module(self) -> Module:
         scanner = self._scanner
@@ -100,6 +108,7 @@ class _Parser:
         body = _Body(depth=0)
         while not self._scanner.at_end():
             self._instruction(body)
+            self._plain_lines(body)
         return self._finish("main", body, {})
 
     def _all_computations(self) -> Computation:
@@ -142,14 +151,10 @@ class _Parser:
         scanner.check_nesting(depth)
         scanner.expect("{", "to start a computation")
         while True:
-            line = self._plain_lines(body)
+            self._plain_lines(body)
             if body.instructions and scanner.accept("}"):
                 return body
-            computation_count = len(self._computations)
-            node = self._instruction(body)
-            has_inline_body = len(self._computations) > computation_count
-            if line and scanner.pos == line.end() and not has_inline_body:
-                self._remember(line, node)
+            self._instruction(body)
 
     def _finish(self, name: str, body: _Body, attrs: dict[str, Raw]) -> Computation:
         parameters = [node for node in body.instructions if node.opcode == "parameter"]
@@ -158,53 +163,88 @@ class _Parser:
         self._computations.append(Computation(name, tuple(body.instructions), tuple(parameters), root, attrs))
         return self._computations[-1]
 
-    def _plain_lines(self, body: _Body) -> re.Match[str] | None:
-        """Reads lines while all their parts are known; gives the one that stopped it, if that is plain."""
-        scanner, scope = self._scanner, body.scope
-        text, source, shapes, known = scanner.text, scanner.source, self._shapes.known, self._known_attributes
+    def _plain_lines(self, body: _Body) -> None:
+        """Reads instructions up to the first that is not plain."""
+        scanner, scope, shapes = self._scanner, body.scope, self._shapes.known
+        text, source = scanner.text, scanner.source
         while line := _PLAIN_LINE.match(text, scanner.pos):
-            is_root, written_name, name, shape_text, opcode, inside, tail = line.groups()
-            if name in scope or (is_root and body.root):
-                break
-            head, has_metadata, metadata = tail.partition(", metadata=")
-            try:
-                shape, attrs, operands = shapes[shape_text], known[opcode, head].copy(), ()
-                if opcode == "constant":
-                    attrs["literal"] = self._known_literals[shape_text, inside]
-                elif opcode == "parameter":
-                    if not (inside.isascii() and inside.isdigit() and len(inside) < 10):
-                        break
-                    attrs["number"] = int(inside)
-                elif inside:
-                    names = _INDEX_COMMENT.sub("", inside) if "/" in inside else inside
-                    operands = tuple([scope[operand.removeprefix("%")] for operand in names.split(", ")])
-            except KeyError:
-                break
-            if has_metadata:
-                if not _PLAIN_METADATA.fullmatch(metadata):
-                    break
-                attrs["metadata"] = Raw(metadata)
+            is_root, written_name, name, shape_text, opcode, inside, line_end = line.groups()
+            if name in scope or (is_root and body.root) or opcode not in OPS:
+                return
+            if not (shape := shapes.get(shape_text) or self._new_shape(line)):
+                return
+            operands, attrs = (), {}
+            if opcode == "constant":
+                if (literal := self._plain_literal(line, shape)) is None:
+                    return
+                attrs["literal"] = literal
+            elif opcode == "parameter":
+                if not (inside.isascii() and inside.isdigit() and len(inside) < 10):
+                    return
+                attrs["number"] = int(inside)
+            elif inside:
+                try:
+                    operands = tuple([scope[operand.removeprefix("%")] for operand in inside.split(", ")])
+                except KeyError:
+                    if not (operands := self._annotated_operands(inside, scope)):
+                        return
+            scanner.pos = line.end()
+            if not (line_end or self._plain_attributes(opcode, attrs)):
+                self._attributes(opcode, attrs, body.depth, is_nested=False)
             span = Span(source, line.start(2), len(written_name))
             node = scope[name] = Instruction(name, opcode, shape, operands, attrs, span)
             body.instructions.append(node)
             if is_root:
                 body.root = node
-            scanner.pos = line.end()
-        return line
 
-    def _remember(self, line: re.Match[str], node: Instruction) -> None:
-        """Files the parts of a plain line, which the general parser has just read as `node`."""
-        shape_text, opcode, inside, tail = line.group(4, 5, 6, 7)
-        head, has_metadata, metadata = tail.partition(", metadata=")
-        if opcode != node.opcode or (has_metadata and node.attrs.get("metadata") != Raw(metadata)):
-            return
-        self._shapes.known[shape_text] = node.shape
-        if opcode == "constant":
-            self._known_literals[shape_text, inside] = node.attrs["literal"]
-        attrs = dict(node.attrs)
-        if has_metadata:
-            del attrs["metadata"]
-        self._known_attributes[opcode, head] = attrs
+    def _read_part(self, match: re.Match[str], group: int, read: Callable[[], T]) -> T | None:
+        """Runs the full grammar on a part of a plain line; None if it does not end where the part does."""
+        scanner, resume = self._scanner, self._scanner.pos
+        scanner.pos = match.start(group)
+        value, end = read(), scanner.pos
+        scanner.pos = resume
+        return value if end == match.end(group) else None
+
+    def _new_shape(self, line: re.Match[str]) -> Shape | None:
+        return self._read_part(line, 4, self._shapes.read)
+
+    def _plain_literal(self, line: re.Match[str], shape: Shape) -> Literal | None:
+        if (literal := self._known_literals.get(key := (line[4], line[6]))) is None:
+            literal = self._read_part(line, 6, lambda: read_literal(self._scanner, shape))
+            self._known_literals[key] = literal
+        return literal
+
+    def _annotated_operands(self, text: str, scope: dict[str, Instruction]) -> tuple[Instruction, ...]:
+        """Operands with shapes or `/*index=5*/` before them; none if anything is amiss."""
+        operands = []
+        for operand in _INDEX_COMMENT.sub("", text).split(", "):
+            shape_text, _, name = operand.rpartition(" ")
+            node = scope.get(name.removeprefix("%"))
+            if node is None or (shape_text and self._shapes.known.get(shape_text) != node.shape):
+                return ()
+            operands.append(node)
+        return tuple(operands)
+
+    def _plain_attributes(self, opcode: str, attrs: dict[str, Any]) -> bool:
+        """Reads attributes up to the first that is not plain; true if that ended the instruction."""
+        scanner, known = self._scanner, self._known_attributes
+        while attribute := _PLAIN_ATTRIBUTE.match(scanner.text, scanner.pos):
+            whole, name, text, line_end = attribute.groups()
+            if name in attrs or name in CALLEE_LISTS or name == "order":
+                break
+            if name == "metadata":  # It seldom repeats.
+                value = Raw(text)
+            elif name in CALLEES:
+                value = self._callees.get(text.removeprefix("%"))
+            elif (value := known.get((opcode, whole))) is None:
+                read = partial(read_value, scanner, opcode, name)
+                value = known[opcode, whole] = self._read_part(attribute, 3, read)
+            if value is None:
+                break
+            attrs[name], scanner.pos = value, attribute.end()
+            if line_end:
+                return True
+        return False
 
     def _instruction(self, body: _Body) -> Instruction:
         scanner = self._scanner
@@ -238,15 +278,14 @@ class _Parser:
             if shape is None:
                 raise ParseError(f"a {opcode} needs a shape before its opcode", opcode_span)
             scanner.expect("(")
-            attrs = {"literal": read_literal(scanner, shape)} if opcode == "constant" else {}
-            attrs = attrs or {"number": scanner.integer()}
+            if opcode == "constant":
+                attrs["literal"] = read_literal(scanner, shape)
+            else:
+                attrs["number"] = scanner.integer()
             scanner.expect(")")
         else:
             operands = scanner.items("(", lambda: self._operand(body, depth))
-        self._attributes(opcode, attrs, depth)
-        if named and scanner.accept(","):
-            scanner.name("an attribute")
-            raise scanner.expected("'=' after the attribute's name")
+        self._attributes(opcode, attrs, depth, is_nested=named is None)
         name, span = named or (f"{opcode}.{len(body.instructions)}", opcode_span)
         if shape is None:
             shape = _infer(name, opcode, operands, attrs, span)
@@ -288,7 +327,7 @@ class _Parser:
             attrs[name] = read_raw(self._scanner)
         return attrs
 
-    def _attributes(self, opcode: str, attrs: dict[str, Any], depth: int) -> None:
+    def _attributes(self, opcode: str, attrs: dict[str, Any], depth: int, is_nested: bool) -> None:
         scanner = self._scanner
         while name := self._attribute_name(attrs):
             if name in CALLEES:
@@ -300,6 +339,9 @@ class _Parser:
                     attrs["type"] = order
             else:
                 attrs[name] = read_value(scanner, opcode, name)
+        if not is_nested and scanner.accept(","):
+            scanner.name("an attribute")
+            raise scanner.expected("'=' after the attribute's name")
 
     def _callee(self, role: str, depth: int) -> Computation:
         if self._scanner.sees("{"):

@@ -21,7 +21,7 @@ STRING = r'"(?:[^"\\]++|\\(?s:.))*+"'
 #: Enough for any s64, and few enough that `int` never refuses.
 DIGITS = r"[0-9]{1,19}+(?![0-9])"
 
-_BLANK = re.compile(BLANK)
+_SOME_BLANK = re.compile(rf"(?=[\s\ufeff/]){BLANK}")
 _NAME = re.compile(rf"%?({NAME})")
 _INTEGER = re.compile(rf"-?{DIGITS}")
 _WORD = re.compile(r"%?[\w.\-]{1,40}|.", re.DOTALL)
@@ -44,9 +44,8 @@ class Scanner:
 
     def skip(self) -> int:
         """Moves to the next token, and gives its position."""
-        blank = _BLANK.match(self.text, self.pos)
-        assert blank
-        self.pos = blank.end()
+        if blank := _SOME_BLANK.match(self.text, self.pos):
+            self.pos = blank.end()
         return self.pos
 
     def at_end(self) -> bool:

@@ -9,16 +9,27 @@ from ..shape import UNBOUNDED, ArrayShape, Layout, Shape, TupleShape
 from ..verify.requirements import TOO_LARGE, is_addressable
 from .scanner import BLANK, DIGITS, Scanner, did_you_mean
 
-#: An array shape as XLA prints it, which serves as a key of the cache.
-PLAIN_ARRAY = r"[a-z][a-z0-9]*+\[[0-9,]*+\](?:\{[^{}\n/\"]*+\})?+"
+#: A shape as XLA prints it, unless it has tiles, dynamic sizes or tuples within a tuple.
+PLAIN_SHAPE = r"[a-z][a-z0-9]*+\[[0-9,]*+\](?:\{[0-9,]*+\})?+|\([^()\n]*+\)"
 #: Matches where a shape starts, and never at a name or an opcode.
 SHAPE_START = re.compile(rf"\(|b\(|[A-Za-z][A-Za-z0-9]*+{BLANK}\[")
 
-_PLAIN_ARRAY = re.compile(rf"{PLAIN_ARRAY}(?!{BLANK}\{{)")
+_PLAIN_SHAPE = re.compile(rf"(?:{PLAIN_SHAPE})(?!{BLANK}\{{)")
+_NUMBERS = rf"{DIGITS}(?:,{DIGITS})*+"
+_PLAIN_ARRAY = re.compile(rf"(\w+)\[({_NUMBERS})?\](?:\{{({_NUMBERS})\}})?")
 _ELEMENT_TYPE = re.compile(rf"([A-Za-z][A-Za-z0-9]*+)(?={BLANK}\[)")
 _SIZE = re.compile(DIGITS)
 #: A brace after a signature opens the body, which starts with a name.
 _LAYOUT_START = re.compile(rf"\{{(?={BLANK}[0-9:}}])")
+
+
+def _plain_array(text: str) -> ArrayShape | None:
+    """A shortcut for the usual case; None leaves the text, and any error in it, to the full grammar."""
+    if not (parts := _PLAIN_ARRAY.fullmatch(text)) or not (dtype := DTYPES.get(parts[1])):
+        return None
+    dims = tuple(map(int, parts[2].split(","))) if parts[2] else ()
+    layout = Layout(tuple(map(int, parts[3].split(",")))) if parts[3] else None
+    return ArrayShape(dtype, dims, layout) if is_addressable(dims, dtype) else None
 
 
 class ShapeReader:
@@ -29,14 +40,18 @@ class ShapeReader:
 
     def read(self, depth: int = 0) -> Shape:
         scanner = self._scanner
-        if plain := scanner.peek(_PLAIN_ARRAY):
-            if (shape := self.known.get(plain[0])) is None:
-                shape = self._array()
-                if scanner.pos == plain.end():
-                    self.known[plain[0]] = shape
-            else:
-                scanner.pos = plain.end()
-            return shape
+        if not (plain := scanner.peek(_PLAIN_SHAPE)):
+            return self._any_shape(depth)
+        if shape := self.known.get(plain[0]) or _plain_array(plain[0]):
+            scanner.pos = plain.end()
+        else:
+            shape = self._any_shape(depth)
+        if scanner.pos == plain.end():
+            self.known[plain[0]] = shape
+        return shape
+
+    def _any_shape(self, depth: int) -> Shape:
+        scanner = self._scanner
         if scanner.sees("("):
             scanner.check_nesting(depth + 1)
             return TupleShape(scanner.items("(", lambda: self.read(depth + 1)))

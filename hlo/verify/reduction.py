@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..attrs import WindowDim
 from ..dtypes import PRED, S32, DType, Kind
 from ..ir import Computation
-from ..shape import ArrayShape, Shape, TupleShape
+from ..shape import ArrayShape, Shape, TupleShape, leaves
 from .requirements import Rule, Use, compatible, mixable, one_or_tuple, scalar, show
 
 
@@ -55,6 +55,9 @@ def _reduced(use: Use, dims: Sequence[int]) -> Shape:
     for value in initial:
         use.require(value.rank == 0, "initial values that are scalars", value)
     dtypes = accumulator_types(use, "to_apply", initial, inputs)
+    declared = [leaf.dtype for leaf in leaves(use.declared)] if use.declared else []
+    if len(declared) == count and all(map(mixable, declared, dtypes)):
+        dtypes = declared
     return one_or_tuple([ArrayShape(dtype, tuple(dims)) for dtype in dtypes])
 
 

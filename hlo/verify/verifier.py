@@ -2,7 +2,7 @@
 
 As in XLA, a verified module may still have:
 
-- floats of mixed precision in an elementwise op, and between a reducer and what it reduces;
+- floats of mixed precision in an elementwise op, and between a reducer and the op that applies it;
 - any element types in a dot or a convolution;
 - a scalar as the predicate of `select`, or as a bound of `clamp`;
 - dynamic shapes, and ops that have no rule in `inference.py`. Their shapes are not to be trusted.
