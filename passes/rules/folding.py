@@ -24,10 +24,12 @@ RULES = RuleSet()
 MAX_FOLDED_ELEMENTS = 128
 
 _COPYING = (DATA_MOVING - {"broadcast"}) | {"select", "bitcast-convert", "gather"}
+_UNDERFLOWING = ("add", "subtract", "multiply", "divide", "remainder", "convert")
 #: Ops on integers, and those on floats that IEEE 754 rounds correctly.
 _EXACT = (
-    *("add", "subtract", "multiply", "divide", "remainder", "sqrt", "negate", "abs", "sign"),
-    *("maximum", "minimum", "clamp", "compare", "is-finite", "convert", "reduce-precision"),
+    *_UNDERFLOWING,
+    *("sqrt", "negate", "abs", "sign"),
+    *("maximum", "minimum", "clamp", "compare", "is-finite", "reduce-precision"),
     *("floor", "ceil", "round-nearest-even", "round-nearest-afz"),
     *("and", "or", "xor", "not", "popcnt", "count-leading-zeros"),
     *("shift-left", "shift-right-logical", "shift-right-arithmetic"),
@@ -36,7 +38,6 @@ _EXACT = (
 
 @RULES.on(*_COPYING, *_EXACT)
 def fold_constants(node: Instruction, b: Builder) -> Instruction | None:
-    """Arithmetic that meets a denormal or makes a NaN is left: targets flush and sign those differently."""
     for x in node.operands:
         if not is_literal(x.operands[0] if x.opcode == "broadcast" else x):
             return None
@@ -51,12 +52,8 @@ def fold_constants(node: Instruction, b: Builder) -> Instruction | None:
         result = np.asarray(evaluate_instruction(node, values))
     except UnsupportedError:
         return None
-    if node.opcode not in _COPYING:
-        arrays = zip((node, *node.operands), (result, *values), strict=True)
-        if any(x.dtype.is_float and _has_denormal(array) for x, array in arrays):
-            return None
-        if node.dtype.is_float and np.isnan(result).any():
-            return None
+    if node.opcode not in _COPYING and _depends_on_target(node, values, result):
+        return None
     return b.constant(node.dtype, np.array(result, order="C"))
 
 
@@ -64,6 +61,18 @@ def _value(x: Instruction) -> Any:
     if x.opcode == "constant":
         return x.attrs["literal"]
     return evaluate_instruction(x, [x.operands[0].attrs["literal"]])
+
+
+def _depends_on_target(node: Instruction, values: list[Any], result: Any) -> bool:
+    """Targets differ in whether they flush denormals, and in the sign of the NaNs that they make."""
+    arrays = zip((node, *node.operands), (result, *values), strict=True)
+    if any(x.dtype.is_float and _has_denormal(array) for x, array in arrays):
+        return True
+    if not node.dtype.is_float:
+        return False
+    # The evaluator flushes, so a zero that comes from no zero may have been a denormal.
+    vanished = np.logical_and.reduce([result == 0, *[value != 0 for value in values]])
+    return bool(np.isnan(result).any() or (node.opcode in _UNDERFLOWING and vanished.any()))
 
 
 def _has_denormal(array: np.ndarray[Any, Any]) -> bool:
