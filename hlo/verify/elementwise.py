@@ -105,7 +105,7 @@ def _reduce_precision(use: Use) -> Shape:
     exponent, mantissa = use.attribute("exponent_bits", int), use.attribute("mantissa_bits", int)
     use.require(1 <= exponent < 2**31, "'exponent_bits' in [1, 2^31)", exponent)
     use.require(0 <= mantissa < 2**31, "'mantissa_bits' in [0, 2^31)", mantissa)
-    return _arithmetic(use)
+    return _common(use, use.arrays())
 
 
 RULES: dict[str, Rule] = {

@@ -117,6 +117,7 @@ REFUSED = [
     ("f32[2] select(pred[3]; f32[2]; f32[2])", "its arms' dimensions"),
     ("f32[2] clamp(f32[1]; f32[2]; f32[])", "same dimensions"),
     ("f32[] reduce-precision(f32[]), exponent_bits=0, mantissa_bits=2", "'exponent_bits' in [1"),
+    ("f32[] reduce-precision(bf16[]), exponent_bits=2, mantissa_bits=2", "gives bf16[]"),
     ("token[] convert(f32[])", "an array as its result"),
     ("f32[2,3] broadcast(f32[1]), dimensions={1}", "the operand's sizes at dimensions={1}"),
     ("f32[2,2] broadcast(f32[2,2]), dimensions={1,1}", "distinct dimensions in [0, 2), but got {1,1}"),
