@@ -90,6 +90,8 @@ def test_op_matches_xla(op):
     for dtype in TYPES:
         if dtype.kind not in op.kinds or (op.name in ("abs", "sign") and dtype.kind is Kind.UNSIGNED):
             continue
+        if op.name == "popcnt" and dtype.is_signed and dtype.bits < 8:
+            continue  # The XLA of jax 0.10 counts the bits of the sign extension too.
         values = edge_values(dtype, denormals=not is_approximate(op) and op.name not in ERRATIC_ON_DENORMALS)
         columns = [values] * op.arity
         if op.name == "select":
@@ -201,6 +203,11 @@ def test_fma_is_not_fooled_by_a_tie_in_f64():
     """The product, 1 + 2^-11 + 2^-24, is a tie of f32; an addend too small for f64 still breaks it."""
     factor, addend = np.float32([1 + 2**-12]), np.float32([2**-80])
     assert evaluate("fma", F32, factor, factor, addend)[0] == 1 + 2**-11 + 2**-23
+
+
+def test_popcnt_counts_only_the_bits_of_a_narrow_type():
+    s4 = DTYPES["s4"]
+    assert evaluate("popcnt", s4, np.array([-1, -8, 7], s4.numpy)).tolist() == [4, 1, 3]
 
 
 def test_real_and_imag_of_a_float():

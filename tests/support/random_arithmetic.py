@@ -58,7 +58,8 @@ def with_constant(g):
     """Includes the numbers that simplifiers have rules for."""
     x = g.pick(lambda x: x.dtype is not PRED)
     y = g.constant(x.dtype, g.rng.choice([0, 1, 1, -1, 2, 3, 4, 8]), x.dims)
-    if x.dtype.is_integer and g.chance(0.4):
+    # XLA:CPU is wrong when a 4-bit integer is divided by a constant zero.
+    if x.dtype.is_integer and x.dtype.bits >= 8 and g.chance(0.4):
         return g.emit(g.rng.choice(["divide", "remainder", *_SHIFTS]), [x, y], bound=math.inf)
     return combine(g, g.rng.choice(["add", "subtract", "multiply", "maximum"]), *g.rng.sample([x, y], 2))
 
@@ -175,6 +176,7 @@ def smooth_binary(g):
 
 def combiner(g, *ops):
     """A scalar computation from one (opcode, dtype) for each operand; "replace" keeps the newer value."""
+    require(len({dtype for _, dtype in ops if dtype.is_float}) <= 1)  # XLA:CPU refuses to mix precisions.
     count, lines = len(ops), []
     for k, (opcode, dtype) in enumerate(ops):
         lines += [f"a{k} = {dtype}[] parameter({k})", f"b{k} = {dtype}[] parameter({count + k})"]
