@@ -1,1 +1,31 @@
-"""An XLA-style HLO fusion compiler."""
+"""An XLA-style HLO fusion compiler. What is not exported here is private."""
+
+from hlofuse.hlo.errors import (
+    DeviceError,
+    Error,
+    InputError,
+    LimitError,
+    ParseError,
+    UnsupportedError,
+    VerifyError,
+)
+from hlofuse.hlo.ir import Module
+from hlofuse.service.executable import Executable, Kernel
+from hlofuse.service.front import compile, evaluate, load, parse
+
+__all__ = [
+    "DeviceError",
+    "Error",
+    "Executable",
+    "InputError",
+    "Kernel",
+    "LimitError",
+    "Module",
+    "ParseError",
+    "UnsupportedError",
+    "VerifyError",
+    "compile",
+    "evaluate",
+    "load",
+    "parse",
+]

@@ -12,6 +12,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from .attrs import WindowDim
 from .index import ZERO, Guard, Index, digits, fit, flatten, lookup, within
 from .ir import Instruction
@@ -32,6 +34,12 @@ class Read(NamedTuple):
 def result_dims(node: Instruction) -> tuple[int, ...]:
     """The dims of an instruction's result, which the results of a variadic one share."""
     return next(leaves(node.shape)).dims
+
+
+def is_scalar_literal(node: Instruction) -> bool:
+    """Such a constant goes into the code, where any other is read from memory."""
+    literal = node.attrs.get("literal")
+    return isinstance(literal, np.ndarray | np.generic) and literal.size == 1
 
 
 def reads(node: Instruction, offset: Index) -> list[Read]:
@@ -111,9 +119,8 @@ def slice_starts(starts: Sequence[Instruction], whole: Sequence[int], part: Sequ
     """Where a dynamic slice or update begins, once it is clamped to fit."""
     result = []
     for start, outer, inner in zip(starts, whole, part, strict=True):
-        literal = start.attrs.get("literal")
-        if start.opcode == "constant" and hasattr(literal, "item"):
-            result.append(Index(min(max(int(start.attrs["literal"]), 0), outer - inner)))
+        if is_scalar_literal(start):
+            result.append(Index(min(max(start.attrs["literal"].item(), 0), outer - inner)))
         else:
             result.append(lookup(start, ZERO, outer - inner + 1))
     return result
@@ -133,6 +140,15 @@ def _dynamic_update_slice(node: Instruction, at: list[Index]) -> list[Read]:
     new = _read(update, inner, map(within, inner, update.dims))
     old = [] if new and not new[0].guards else _read(operand, at)
     return [*(Read(start, ZERO) for start in starts), *new, *old]
+
+
+def update_offset(node: Instruction, offset: Index) -> Index:
+    """Where a dynamic-update-slice puts the element of its update at `offset`."""
+    operand, update, *starts = node.operands
+    origin = slice_starts(starts, operand.dims, update.dims)
+    return flatten(
+        [x + start for x, start in zip(digits(offset, update.dims), origin, strict=True)], node.dims
+    )
 
 
 def index_vector_offsets(indices: Instruction, vector_axis: int, batch: Sequence[Index]) -> list[Index]:

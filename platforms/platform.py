@@ -64,6 +64,8 @@ class Platform:
     #: Threads in a warp or wave; 0 where tasks run on a thread pool.
     subgroup_size: int = 0
     shared_memory_bytes: int = 0
+    #: Host threads. Only choices that cannot change a result may depend on this.
+    threads: int = 1
 
     @property
     def is_gpu(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from ...hlo.dtypes import PRED, S32, S64, DType, unsigned
 from ...hlo.index import ZERO, Atom, Clamp, Div, Guard, Index, Lookup, Mod, Var
@@ -17,6 +18,31 @@ MAX_SHUFFLED_STRIDE = 4
 
 def _as_index(x: Index | int) -> Index:
     return Index(x) if isinstance(x, int) else x
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One of the stretches of `length` that cover [0, size). The last may be shorter."""
+
+    size: int
+    length: int
+    number: Index = ZERO
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.size, self.length)
+
+    @property
+    def start(self) -> Index:
+        return self.number * self.length
 
 
 class KernelBuilder(Builder):
@@ -123,40 +149,43 @@ class KernelBuilder(Builder):
         with self.count(self.value(start - base, dtype), self.value(stop - base, dtype), carry) as counter:
             yield self.variable("i", max(size, 1), counter) + base
 
+    @contextmanager
+    def narrowed(self, index: Index, start: int, size: int) -> Iterator[Index]:
+        """Runs only where the index is in [start, start + size), and gives its distance from `start`."""
+        if index.low >= start and index.high < start + size:
+            yield index - start
+            return
+        with self.when(self.holds([Guard(index - start, size)])):
+            distance = self.value(index - start)
+            # Pinned, or loads that trust its bounds would be hoisted out of the test.
+            yield self.variable("part", size, self.here("pin", distance.dtype, (), (distance,)))
+
     def least(self, index: Index, limit: int) -> Index:
         """`min(index, limit)`, of an index that is never negative."""
         if index.high <= limit or index.low >= limit:
             return index if index.high <= limit else Index(limit)
         return self.variable("end", limit + 1, self.value(index).apply("min", limit))
 
-    def sweep(
-        self,
-        size: int,
-        step: int,
-        part: Index = ZERO,
-        part_size: int | None = None,
-        carry: Carry | None = None,
-    ) -> Iterator[tuple[Index, int]]:
-        """Covers [0, size), or one of its parts, in whole steps and then one shorter step.
+    def sweep(self, part: Part | int, step: int, carry: Carry | None = None) -> Iterator[tuple[Index, int]]:
+        """Covers [0, size), or a part of it, in whole steps and then one shorter step.
 
-        Yields (start, length) inside the loop and again for the tail, so the caller's body is built for each.
-        `part_size` is a multiple of `step`. A tail cannot change `carry` unless there is only one part.
+        Yields (start, length) inside the loop and again for the tail, so the caller's body is built for
+        each. A part's length is a multiple of `step`, and its tail cannot change `carry`.
         """
-        whole, tail = divmod(size, step)
-        part_size = size if part_size is None else min(size, part_size)
-        parts = -(-size // part_size)
-        if whole and parts == 1:
+        part = Part(part, part) if isinstance(part, int) else part
+        whole, tail = divmod(part.size, step)
+        if whole and part.count == 1:
             with self.loop(0, whole, carry) as i:
                 yield i * step, step
-        elif whole and size % part_size == 0:
-            with self.loop(0, part_size // step, carry) as i:
-                yield part * part_size + i * step, step
+        elif whole and part.size % part.length == 0:
+            with self.loop(0, part.length // step, carry) as i:
+                yield part.start + i * step, step
         elif whole:
-            first = part * (part_size // step)
-            with self.loop(first, self.least(first + part_size // step, whole), carry) as i:
+            first = part.number * (part.length // step)
+            with self.loop(first, self.least(first + part.length // step, whole), carry) as i:
                 yield i * step, step
         if tail:
-            with self.when(self.value(part).eq(parts - 1)):
+            with self.when(self.value(part.number).eq(part.count - 1)):
                 yield Index(whole * step), tail
 
     def _lane_offsets(self, offset: Index) -> tuple[Index, list[int]] | None:

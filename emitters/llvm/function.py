@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+
 from ...hlo.dtypes import F32, F64
 from ...hlo.errors import LimitError
+from ...hlo.program import ALIGNMENT
 from ...platforms.platform import Backend, Platform
 from ..kernel.ir import AtomicAdd, Block, Buffer, For, If, Kernel, Prefetch, Store, Value
 from .primitives import PrimitivePrinter, literal, memory_type, register_type, suffix, vector_type
@@ -18,6 +21,12 @@ _THREAD_IDS = {
 _MAX_BLOCKS = {Backend.NVPTX: (1 << 31) - 1, Backend.AMDGPU: (1 << 32) // BLOCK_THREADS - 1}
 
 
+def scratch_offsets(kernel: Kernel) -> list[int]:
+    """Where each scratch buffer starts, and then where the last one ends."""
+    sizes = (-(-x.size * x.dtype.bytes // ALIGNMENT) * ALIGNMENT for x in kernel.scratch)
+    return list(itertools.accumulate(sizes, initial=0))
+
+
 def print_module(platform: Platform, functions: list[str], declarations: dict[str, str]) -> str:
     return "\n".join(
         [f'target triple = "{platform.backend.value}"', "", *functions, *declarations.values(), ""]
@@ -25,12 +34,12 @@ def print_module(platform: Platform, functions: list[str], declarations: dict[st
 
 
 def print_kernel(
-    kernel: Kernel, name: str, platform: Platform, declarations: dict[str, str], qualifiers: str = ""
+    kernel: Kernel, name: str, platform: Platform, declarations: dict[str, str], inline: bool = False
 ) -> str:
-    """On the host, a kernel of one task takes its buffers; any other takes an array of them, and the task.
-    On a GPU it takes its buffers, and each thread of blocks of BLOCK_THREADS is a task."""
+    """On the host, a kernel of one task takes its buffers, and any other an array of them and the task;
+    then comes the thread's scratch. On a GPU it takes its buffers, and each thread is a task."""
     printer = _FunctionPrinter(kernel, platform, declarations)
-    header = printer.gpu_entry(name) if platform.is_gpu else printer.host_entry(name, qualifiers)
+    header = printer.gpu_entry(name) if platform.is_gpu else printer.host_entry(name, inline)
     printer.block(kernel.body)
     return "\n".join([header + " {", "entry:", *printer.lines, "  ret void", "}", ""])
 
@@ -42,19 +51,18 @@ class _FunctionPrinter(PrimitivePrinter):
         self.pointers = {buffer: f"%arg{k}" for k, buffer in enumerate(kernel.parameters)}
         self.pointer = "ptr addrspace(1)" if platform.is_gpu else "ptr"
 
-    def host_entry(self, name: str, qualifiers: str) -> str:
-        for buffer in self.kernel.scratch:
-            self.pointers[buffer] = self.emit(
-                f"alloca [{buffer.size} x {memory_type(buffer.dtype)}], align 64"
-            )
+    def host_entry(self, name: str, inline: bool) -> str:
+        for buffer, offset in zip(self.kernel.scratch, scratch_offsets(self.kernel), strict=False):
+            self.pointers[buffer] = self.emit(f"getelementptr i8, ptr %scratch, i64 {offset}")
         parameters = [self.pointers[buffer] for buffer in self.kernel.parameters]
-        signature = ", ".join(f"ptr {p}" for p in parameters)
+        signature = "".join(f"ptr {p}, " for p in parameters)
         if self.kernel.tasks > 1:
-            signature, self.names[self.kernel.task] = "ptr %arguments, i64 %task", "%task"
+            signature, self.names[self.kernel.task] = "ptr %arguments, i64 %task, ", "%task"
             for k, parameter in enumerate(parameters):
                 slot = self.emit(f"getelementptr ptr, ptr %arguments, i64 {k}")
                 self.lines.append(f"  {parameter} = load ptr, ptr {slot}")
-        return f"define {qualifiers}void @{name}({signature}) nounwind"
+        function = f"void @{name}({signature}ptr noalias align {ALIGNMENT} %scratch) nounwind"
+        return f"define internal {function} alwaysinline" if inline else f"define dso_local {function}"
 
     def gpu_entry(self, name: str) -> str:
         assert not self.kernel.scratch, "GPU schedules keep nothing in private memory"

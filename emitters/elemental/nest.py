@@ -1,0 +1,90 @@
+"""A loop nest that is shared out between tasks, with one axis in vectors."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ...hlo.index import ZERO, Index, digits, flatten
+from ...platforms.platform import Platform
+from ..kernel.indexed import KernelBuilder, Part, ceil_div, round_up
+from ..template import Launch
+
+#: Work under this many nanoseconds is not worth another thread: handing it over costs about a tenth.
+TASK_NS = 4000
+#: Enough for many cores to end together; more tasks only add claims.
+MAX_TASKS = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    size: int
+    lanes: int = 1
+    #: Where the loop is cut, so that the guards of pads and concatenates are constant in each piece.
+    cuts: tuple[int, ...] = ()
+
+    def pieces(self) -> list[range]:
+        return list(itertools.starmap(range, itertools.pairwise((0, *self.cuts, self.size))))
+
+
+def task_size(platform: Platform, elements: int, total_ns: float) -> int:
+    """How many of a kernel's elements to give each task."""
+    if platform.is_gpu:
+        return 1
+    return ceil_div(elements, max(1, min(MAX_TASKS, int(total_ns / TASK_NS))))
+
+
+#: Called inside each loop, and once before the first, with the coordinates so far.
+Visitor = Callable[[Sequence[Index]], None]
+
+
+def build_nest(
+    launch: Launch,
+    axes: Sequence[Axis],
+    elements_per_task: int,
+    visitor: Callable[[KernelBuilder], Visitor],
+    parallel_axes: int | None = None,
+) -> None:
+    """Opens a kernel that sweeps the axes. Only the first `parallel_axes` of them are shared out."""
+    lengths = []
+    for k, axis in enumerate(axes):
+        inner = math.prod(later.size for later in axes[k + 1 :])
+        wanted = elements_per_task // inner if parallel_axes is None or k < parallel_axes else axis.size
+        even = ceil_div(axis.size, ceil_div(axis.size, max(1, wanted)))
+        lengths.append(round_up(even, axis.lanes))
+    counts = [
+        sum(ceil_div(len(piece), length) for piece in axis.pieces()) if length < axis.size else 1
+        for axis, length in zip(axes, lengths, strict=True)
+    ]
+    with launch.kernel(math.prod(counts)) as b:
+        visit, numbers = visitor(b), digits(b.task, counts)
+
+        def enter(at: list[Index]) -> None:
+            visit(at)
+            if (k := len(at)) == len(axes):
+                return
+            first = 0
+            for piece in axes[k].pieces():
+                count = ceil_div(len(piece), lengths[k])
+                with b.narrowed(numbers[k] if counts[k] > 1 else ZERO, first, count) as number:
+                    for start, lanes in b.sweep(Part(len(piece), lengths[k], number), axes[k].lanes):
+                        enter([*at, start + piece.start + b.lane(lanes)])
+                first += count if counts[k] > 1 else 0
+
+        enter([])
+
+
+def build_map(
+    launch: Launch, dims: Sequence[int], element_ns: float, body: Callable[[KernelBuilder, Index], None]
+) -> None:
+    """Opens a kernel that calls `body` with every row-major offset, in vectors along the last axis."""
+    platform, dims = launch.platform, [size for size in dims if size > 1] or [1]
+    axes = [*map(Axis, dims[:-1]), Axis(dims[-1], platform.lanes())]
+
+    def visitor(b: KernelBuilder) -> Visitor:
+        return lambda at: body(b, flatten(at, dims)) if len(at) == len(dims) else None
+
+    count = math.prod(dims)
+    build_nest(launch, axes, task_size(platform, count, count * element_ns), visitor)

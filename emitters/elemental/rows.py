@@ -1,0 +1,101 @@
+"""The general template: a loop nest over the outputs, with reductions as stages inside it.
+
+for each row:                       tasks share these out
+    m = max(x[row, :])              a stage, in vectors with several accumulators
+    scratch = exp(x[row, :] - m)    costly and read twice, so kept
+    s = sum(scratch)
+    y[row, :] = scratch / s
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from ...hlo.index import Index, Var, flatten
+from ...hlo.ir import Instruction
+from ...hlo.sites import Site, element_count, output_site
+from ..elements import Elements
+from ..fusion import Fusion
+from ..kernel.indexed import KernelBuilder
+from ..template import Config, Launch, Template
+from .nest import Axis, Visitor, build_nest, task_size
+from .shaping import Shape, shape_loops
+
+#: Vectors in flight for a body of up to so many instructions: short bodies need several to hide latency,
+#: and long ones would only take longer to compile.
+_UNROLLING = ((12, 4), (250, 2))
+#: Below this many nanoseconds a kernel is not unrolled, since compiling it would take longer than running it.
+_UNROLLED_NS = 200
+#: Accumulators of a stage: four cover the latency of an add.
+_ACCUMULATORS = 4
+
+
+@functools.lru_cache(maxsize=4)
+def output_shape(fusion: Fusion) -> Shape:
+    def seeder(loops: tuple[Var, ...]) -> tuple[list[tuple[Instruction, Site]], list[Index]]:
+        seeds = [(output, output_site(output, loops)) for output in fusion.outputs]
+        return seeds, [site.offset for _, site in seeds]
+
+    return shape_loops(fusion, fusion.dims, seeder)
+
+
+def nest_configs(shape: Shape) -> Iterator[Config]:
+    platform, elements = shape.fusion.platform, math.prod(loop.size for loop in shape.loops)
+    total_ns = shape.total_ns()
+    size = task_size(platform, elements, total_ns)
+    if platform.is_gpu:
+        yield {"lanes": 1, "task_size": size}
+        return
+    code = shape.code_size / (1 + len(shape.fusion.stages))
+    unroll = next((factor for limit, factor in _UNROLLING if code <= limit and total_ns > _UNROLLED_NS), 1)
+    factors = dict.fromkeys((unroll, 1, 2, 4))
+    for scale, factor in itertools.product((1, 4), factors):
+        yield {"lanes": shape.lanes * factor, "task_size": size * scale}
+
+
+def build_rows(
+    launch: Launch, shape: Shape, config: Config, store: Callable[[Elements, Index, int], None]
+) -> None:
+    """Sweeps the shape's loops, calling `store` in each with the offset so far and its number of values."""
+    platform, cuts = launch.platform, shape.cuts()
+    lanes = 1 if platform.is_gpu else config["lanes"]
+    along = shape.vector_axis() if lanes > 1 else None
+    axes = [Axis(x.size, lanes if k == along else 1, cuts[x]) for k, x in enumerate(shape.loops)]
+    stages = shape.stages(1 if platform.is_gpu else shape.lanes * _ACCUMULATORS)
+
+    def visitor(b: KernelBuilder) -> Visitor:
+        elements = launch.elements(b, stages)
+
+        def visit(at: Sequence[Index]) -> None:
+            sizes = [axis.size for axis in axes[: len(at)]]
+            store(elements, flatten(at, sizes), math.prod(sizes))
+
+        return visit
+
+    build_nest(launch, axes, config["task_size"], visitor, shape.parallel_axes())
+
+
+def store_outputs(launch: Launch, elements: Elements, offset: Index, count: int) -> None:
+    """Stores the outputs that have `count` elements."""
+    outputs = launch.fusion.outputs
+    # All are computed before any is stored, since an output may overwrite an operand.
+    values = {k: elements.value(x, offset) for k, x in enumerate(outputs) if element_count(x) == count}
+    for k, value in values.items():
+        launch.store(elements.b, k, offset, value)
+
+
+class Rows(Template):
+    name = "rows"
+    keys = ("lanes", "task_size")
+
+    def suits(self, fusion: Fusion) -> bool:
+        return True
+
+    def configs(self, fusion: Fusion) -> Iterator[Config]:
+        return nest_configs(output_shape(fusion))
+
+    def build(self, launch: Launch, config: Config) -> None:
+        build_rows(launch, output_shape(launch.fusion), config, functools.partial(store_outputs, launch))

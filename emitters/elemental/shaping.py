@@ -1,0 +1,231 @@
+"""Shapes a fusion's loops before any code is made: which to merge, split and cut, and which to vectorise."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ...hlo.cost import element_cost, step_cost
+from ...hlo.index import Clamp, Guard, Index, Var, digits
+from ...hlo.ir import Instruction
+from ...hlo.reads import REDUCTIONS, step_count
+from ...hlo.shape import leaves
+from ...hlo.sites import Counters, Site, Survey, can_merge_loops, element_count, split_loop
+from ..elements import Stages, is_unrolled
+from ..fold import can_split
+from ..fusion import Fusion
+from ..kernel.indexed import MAX_SHUFFLED_STRIDE
+from ..template import first_stride
+
+#: A value that several stages read is kept in row scratch from this cost, which is about a store and a load.
+_KEPT_COST = 10
+#: The most pieces of a nest that is cut along several axes, since each repeats the body.
+_MAX_PIECES = 16
+#: Folding a vector's lanes into one, and moving one element into or out of a vector, in instructions.
+_ACROSS_LANES, _PER_LANE = 12, 2
+
+#: Gives what a nest over some loops evaluates, and the offsets that it stores to.
+Seeder = Callable[[tuple[Var, ...]], tuple[list[tuple[Instruction, Site]], list[Index]]]
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """A fusion surveyed over its final loops."""
+
+    fusion: Fusion
+    loops: tuple[Var, ...]
+    found: Survey
+    stores: list[Index]
+    counters: Counters
+
+    def sites(self, node: Instruction) -> Sequence[Site]:
+        return tuple(self.found.sites.get(node, ()))
+
+    def indices(self) -> list[Index]:
+        """Every index that is computed at run time, or that places a stage."""
+        indices = [*self.stores, *(guard.position for guard in self.found.guards)]
+        for node, sites in self.found.sites.items():
+            if node.opcode == "parameter" or node.opcode in REDUCTIONS:
+                indices += [site.offset for site in sites]
+            elif node.opcode == "iota":
+                indices += [digits(site.offset, node.dims)[node.attrs["iota_dimension"]] for site in sites]
+        return list(dict.fromkeys(indices))
+
+    @property
+    def code_size(self) -> float:
+        return sum(_own_cost(node) * len(sites) for node, sites in self.found.sites.items())
+
+    @property
+    def lanes(self) -> int:
+        """Of one register of the widest type that is computed on."""
+        sizes = [
+            x.dtype.bytes for node in self.found.sites if element_count(node) > 1 for x in leaves(node.shape)
+        ]
+        narrow_floats = any(x.dtype.is_float for node in self.found.sites for x in leaves(node.shape))
+        return self.fusion.platform.lanes(max(4 if narrow_floats else 1, *sizes, 1))
+
+    def total_ns(self) -> float:
+        roofline, stored = self.fusion.platform.roofline, math.prod(loop.size for loop in self.loops)
+        operations = traffic = 0.0
+        for node, sites in self.found.sites.items():
+            evaluations = sum(site.evaluations for site in sites)
+            operations += evaluations * (1 if node.opcode == "parameter" else element_cost(node))
+            if node.opcode == "parameter":
+                traffic += min(evaluations, node.array.size) * node.dtype.bytes
+        traffic += sum(min(stored, x.array.size) * x.dtype.bytes for x in self.fusion.outputs)
+        return operations / roofline.operations_per_ns + traffic / roofline.cache_bytes_per_ns
+
+    def parallel_axes(self) -> int:
+        """How many leading loops tasks may share without each repeating a stage."""
+        depths = [
+            sum(loop in self.loops for loop in site.loops)
+            for stage in self.fusion.stages
+            for site in self.sites(stage)
+        ]
+        total = math.prod(loop.size for loop in self.loops)
+        for output in self.fusion.outputs:  # A smaller output is stored once, in an outer loop.
+            if element_count(output) < total:
+                sizes = (math.prod(x.size for x in self.loops[:k]) for k in range(len(self.loops)))
+                depths.append(next(k for k, size in enumerate(sizes) if size == element_count(output)))
+        return min(depths, default=len(self.loops))
+
+    def cuts(self) -> dict[Var, tuple[int, ...]]:
+        cuts: dict[Var, set[int]] = {loop: set() for loop in self.loops}
+        for guard in self.found.guards:
+            if (edges := _edges(guard)) and edges[0] in cuts:
+                cuts[edges[0]].update(x for x in edges[1] if 0 < x < edges[0].size)
+        for loop in self.loops:  # Outer loops give way first, since their guards are scalar.
+            several = sum(map(bool, cuts.values())) > 1
+            if several and math.prod(len(points) + 1 for points in cuts.values()) > _MAX_PIECES:
+                cuts[loop].clear()
+        return {loop: tuple(sorted(points)) for loop, points in cuts.items()}
+
+    def vector_axis(self) -> int | None:
+        """The loop to run in vectors; None if that is best left to the reductions inside."""
+        candidates: list[int | None] = [*reversed(range(len(self.loops))), None]
+        if len(self.loops) == 1 and not self.fusion.stages:
+            return 0
+        return min(candidates, key=lambda k: self._vector_cost(None if k is None else self.loops[k]))
+
+    def _vector_cost(self, axis: Var | None) -> float:
+        """Instructions in all, with lanes along `axis` and otherwise along the outermost reduction."""
+        width = self.lanes
+        in_order = {x for stage in self.fusion.stages if not can_split(stage) for x in self._steps(stage)}
+        unrolled = {x for stage in self.fusion.stages if is_unrolled(stage) for x in self._steps(stage)}
+
+        def vectors(site: Site) -> tuple[float, Var | None]:
+            used = site.offset.variables
+            steps = (x for x in site.loops if x not in self.loops and x not in in_order and x not in unrolled)
+            along = axis if axis in used else next((x for x in steps if x in used), None)
+            saved = along.size / math.ceil(along.size / width) if along else 1
+            return site.evaluations / saved, along
+
+        def access(site: Site) -> float:
+            count, along = vectors(site)
+            stride = first_stride(site.offset, along) if along else 0
+            if stride is not None and abs(stride) <= MAX_SHUFFLED_STRIDE:
+                return count * max(1, 2 * abs(stride) - 1)
+            return site.evaluations * _PER_LANE
+
+        total = sum(access(Site(x, self.loops[: self._depth(x)])) * 2 for x in self.stores)
+        for node, sites in self.found.sites.items():
+            for site in sites:
+                count, along = vectors(site)
+                if node.opcode == "parameter":
+                    total += access(site)
+                elif (
+                    node.opcode in REDUCTIONS and along is None and can_split(node) and not is_unrolled(node)
+                ):
+                    total += count * step_cost(node) * (step_count(node) / width + _ACROSS_LANES)
+                elif node.opcode in REDUCTIONS:
+                    total += count * step_cost(node) * step_count(node)
+                else:
+                    total += count * element_cost(node)
+        return total
+
+    def _depth(self, offset: Index) -> int:
+        return max((k + 1 for k, loop in enumerate(self.loops) if loop in offset.variables), default=0)
+
+    def _steps(self, stage: Instruction) -> list[Var]:
+        return [self.counters.at(len(site.loops), step_count(stage)) for site in self.sites(stage)]
+
+    def stages(self, lanes: int) -> Stages:
+        if not (reached := [stage for stage in self.fusion.stages if self.sites(stage)]):
+            return Stages()
+        indices = self.indices()
+        dims = {x: tuple(loop.size for loop in split_loop(self._steps(x)[0], indices)[0]) for x in reached}
+        return Stages(lanes, dims, {} if self.fusion.platform.is_gpu else self._kept_rows())
+
+    def _kept_rows(self) -> dict[Instruction, int]:
+        nodes = [node for node in self.fusion.body.instructions if node in self.found.sites]
+        upstream: dict[Instruction, float] = {}
+        for node in nodes:
+            alike = [x for x in node.operands if x in upstream and element_count(x) >= element_count(node)]
+            cost = element_cost(node) + sum(upstream[x] for x in dict.fromkeys(alike))
+            upstream[node] = 0 if node.opcode in REDUCTIONS else min(cost, _KEPT_COST)
+        # The sweeps that evaluate each value: a stage's, a kept row's, or None for that of the outputs.
+        sweeps: dict[Instruction, set[Instruction | None]] = {x: {None} for x in self.fusion.outputs}
+        kept = {}
+        for node in reversed(nodes):
+            mine = sweeps.get(node, set())
+            if len(mine) > 1 and upstream[node] >= _KEPT_COST and (length := self._row_length(node)):
+                kept[node], mine = length, {node}
+            elif node.opcode in REDUCTIONS and not is_unrolled(node):
+                mine = {node}
+            for operand in node.operands:
+                sweeps.setdefault(operand, set()).update(mine)
+        return kept
+
+    def _row_length(self, node: Instruction) -> int | None:
+        """The length of the rows of `node`, if every site reads within one row that a stage sweeps."""
+        swept = [site for site in self.sites(node) if site.loops and site.loops[-1] not in self.loops]
+        if not swept or node.opcode == "get-tuple-element":
+            return None
+        length, outer = swept[0].loops[-1].size, set(swept[0].loops[:-1])
+        rows = {site.offset // length for site in self.sites(node)}
+        return (
+            length
+            if element_count(node) % length == 0 and len(rows) == 1 and rows.pop().variables <= outer
+            else None
+        )
+
+
+def _own_cost(node: Instruction) -> float:
+    return step_cost(node) if node.opcode in REDUCTIONS else element_cost(node) + (node.opcode == "parameter")
+
+
+def _edges(guard: Guard) -> tuple[Var, list[int]] | None:
+    """The values of a variable at which a guard on it alone changes."""
+    position = guard.position
+    while len(position.terms) == 1:
+        atom, stride = position.terms[0]
+        if isinstance(atom, Var):
+            shifts = (edge - position.constant for edge in (0, guard.size))
+            return atom, [-(-x // stride) if stride > 0 else x // stride + 1 for x in shifts]
+        if not isinstance(atom, Clamp):
+            break
+        position = atom.inner * stride + position.constant
+    return None
+
+
+def shape_loops(fusion: Fusion, dims: Sequence[int], seeder: Seeder) -> Shape:
+    """Merges the loops that every access treats as one, and splits those that an access divides."""
+
+    def surveyed(sizes: Sequence[int]) -> Shape:
+        loops, counters = tuple(Var(f"d{k}", n) for k, n in enumerate(sizes) if n > 1), Counters()
+        seeds, stores = seeder(loops)
+        return Shape(fusion, loops, fusion.survey(seeds, counters), stores, counters)
+
+    first = surveyed(dims)
+    indices, loops = first.indices(), []
+    for loop in first.loops:
+        parts, indices = split_loop(loop, indices)
+        loops += parts
+    sizes = [loop.size for loop in loops[:1]]
+    for outer, inner in zip(loops, loops[1:], strict=False):
+        if can_merge_loops(outer, inner, indices):
+            sizes[-1] *= inner.size
+        else:
+            sizes.append(inner.size)
+    return first if sizes == [loop.size for loop in first.loops] else surveyed(sizes)

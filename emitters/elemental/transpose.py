@@ -1,0 +1,103 @@
+"""Loop fusions that read along one axis and write along another. Such operands are transposed a tile at
+a time into scratch, and the body then runs on whole vectors."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from ...hlo.index import Index, Var, digits
+from ...hlo.ir import Instruction
+from ...hlo.sites import element_count, offset_in
+from ..fusion import Fusion
+from ..kernel.indexed import MAX_SHUFFLED_STRIDE, KernelBuilder, Part, ceil_div, round_up
+from ..kernel.ir import Buffer
+from ..template import Config, Launch, Template, require_multiple
+from .nest import task_size
+from .packing import SQUARE, Place, pack_transposed
+from .rows import output_shape, store_outputs
+from .shaping import Shape
+
+#: Operands that get a tile each; any more are gathered.
+_MAX_TILES = 4
+#: Added to a tile's rows, so that its columns do not all fall into one set of the cache.
+_SKEW = 8
+
+
+def crossed_reads(shape: Shape) -> tuple[Var, list[tuple[Instruction, Index]]] | None:
+    """The outer loop along which most bytes are contiguous, and those reads; None if tiles would not pay."""
+    fusion = shape.fusion
+    if len(shape.loops) < 2 or fusion.stages or shape.found.guards or fusion.platform.is_gpu:
+        return None
+    *outer, minor = shape.loops
+    if minor.size < SQUARE or len({element_count(output) for output in fusion.outputs}) > 1:
+        return None
+    strided = [
+        (parameter, site.offset)
+        for parameter in fusion.body.parameters
+        for site in shape.sites(parameter)
+        if not site.offset.depth and abs(site.offset.stride(minor) or 0) > MAX_SHUFFLED_STRIDE
+    ]
+    found = [(x, [read for read in strided if read[1].stride(x) == 1]) for x in outer if x.size > SQUARE // 2]
+    best = max(found, key=lambda pair: sum(x.array.bytes for x, _ in pair[1]), default=None)
+    return (best[0], best[1][:_MAX_TILES]) if best and best[1] else None
+
+
+class Transpose(Template):
+    name = "transpose"
+    keys = ("tile_rows", "tile_columns")
+
+    def suits(self, fusion: Fusion) -> bool:
+        return crossed_reads(output_shape(fusion)) is not None
+
+    def configs(self, fusion: Fusion) -> Iterator[Config]:
+        for rows, columns in itertools.product((128, 32, 256), (128, 256, 32)):
+            yield {"tile_rows": rows, "tile_columns": columns}
+
+    def build(self, launch: Launch, config: Config) -> None:
+        shape = output_shape(launch.fusion)
+        crossed = crossed_reads(shape)
+        assert crossed is not None
+        across, minor = crossed[0], shape.loops[-1]
+        others = [loop for loop in shape.loops[:-1] if loop is not across]
+        require_multiple(config, "tile_rows", SQUARE)
+        require_multiple(config, "tile_columns", 4 * SQUARE)
+        height = min(config["tile_rows"], round_up(across.size, SQUARE))
+        width = min(config["tile_columns"], round_up(minor.size, SQUARE))
+        counts = [*(loop.size for loop in others), ceil_div(across.size, height), ceil_div(minor.size, width)]
+        tiles, total = math.prod(counts), element_count(launch.fusion.outputs[0])
+        per_task = task_size(launch.platform, tiles, shape.total_ns())
+        with launch.kernel(ceil_div(tiles, per_task)) as b:
+            for tile, _ in b.sweep(Part(tiles, per_task, b.task), 1):
+                *at, down, along = digits(tile, counts)
+                fixed = dict(zip(others, at, strict=True))
+                rows, columns = Part(across.size, height, down), Part(minor.size, width, along)
+
+                def place(offset: Index, i: Index, j: Index, fixed: dict[Var, Index] = fixed) -> Index:
+                    return offset.substitute({**fixed, across: i, minor: j})
+
+                packed = {
+                    (x, offset): _packed(b, launch, x, functools.partial(place, offset), rows, columns)
+                    for x, offset in crossed[1]
+                }
+                elements = launch.elements(b)
+                for i, _ in b.sweep(rows, 1):
+                    for start, lanes in b.sweep(columns, min(shape.lanes, 4 * SQUARE)):
+                        j = start + b.lane(lanes)
+                        for (x, offset), buffer in packed.items():
+                            inside = (i - rows.start) * (width + _SKEW) + j - columns.start
+                            elements.provide(x, place(offset, i, j), b.load(buffer, inside))
+                        store_outputs(launch, elements, place(offset_in(shape.loops), i, j), total)
+
+
+def _packed(
+    b: KernelBuilder, launch: Launch, parameter: Instruction, offset: Place, rows: Part, columns: Part
+) -> Buffer:
+    stride, reader = columns.length + _SKEW, launch.reader(parameter)
+    tile = b.scratch(launch.inputs[parameter].dtype, rows.length * stride)
+    pack_transposed(
+        b, lambda i, j: reader.load(b, offset(i, j)), rows, columns, tile, lambda i, j: i * stride + j
+    )
+    return tile

@@ -1,0 +1,112 @@
+"""A fusion as the emitters see it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..hlo.decisions import Match, Matcher
+from ..hlo.index import Var
+from ..hlo.ir import Computation, Instruction
+from ..hlo.reads import REDUCTIONS
+from ..hlo.sites import Counters, Site, Survey, common_dims, element_count, output_site, survey
+from ..platforms.platform import Platform
+
+
+@dataclass(frozen=True, eq=False)
+class Fusion:
+    body: Computation
+    platform: Platform
+    heroes: Mapping[Instruction, Match]
+
+    @staticmethod
+    def of(instruction: Instruction, platform: Platform, matcher: Matcher) -> Fusion:
+        body = instruction.attrs["calls"]
+        matches = {node: matcher(node) for node in body.instructions}
+        return Fusion(body, platform, {node: m for node, m in matches.items() if isinstance(m, Match)})
+
+    @property
+    def outputs(self) -> tuple[Instruction, ...]:
+        root = self.body.root
+        return root.operands if root.opcode == "tuple" else (root,)
+
+    @property
+    def hero(self) -> Instruction:
+        return next(iter(self.heroes))
+
+    @cached_property
+    def stages(self) -> list[Instruction]:
+        return [x for x in self.body.instructions if x.opcode in REDUCTIONS and x not in self.heroes]
+
+    @cached_property
+    def dims(self) -> tuple[int, ...]:
+        """Of the loop nest that sweeps the outputs."""
+        dims = common_dims(self.outputs)
+        assert dims is not None, "the planner joins only outputs that one nest sweeps"
+        return dims
+
+    def survey(self, seeds: Sequence[tuple[Instruction, Site]], counters: Counters | None = None) -> Survey:
+        return survey(self.body.instructions, seeds, counters or Counters(), self.heroes)
+
+    def survey_outputs(self, loops: tuple[Var, ...], counters: Counters | None = None) -> Survey:
+        return self.survey([(output, output_site(output, loops)) for output in self.outputs], counters)
+
+    def updated_operands(self) -> dict[int, int]:
+        """For each output that starts as an operand and is updated in place, that operand's number."""
+        count = self.heroes[self.hero].in_place if self.heroes else 0
+        updated = {}
+        for k in range(count):
+            target = self.hero.operands[k]
+            while target.opcode == "reshape":
+                target = target.operands[0]
+            updated[k] = target.attrs["number"]
+        return updated
+
+    def reusable_operands(self) -> dict[int, list[int]]:
+        """For each output, the operands that it may overwrite: each element is read only to make its own."""
+        if self.updated_operands():
+            return {}
+        counters = Counters()
+        loops = counters.nest(self.dims)
+        found = self.survey_outputs(loops, counters)
+        if found.guards and self.stages:  # A stage might first be needed after part of its row is stored.
+            return {}
+        prologue: set[Instruction] = set()
+        for node in reversed(self.body.instructions):
+            if node in prologue or node in self.heroes:
+                prologue.update(node.operands)
+        total, reusable = max(map(element_count, self.outputs)), {}
+        for k, output in enumerate(self.outputs):
+            if element_count(output) == total:
+                own = [output_site(output, loops).offset]
+                reusable[k] = [
+                    number
+                    for number, x in enumerate(self.body.parameters)
+                    if x not in prologue
+                    and (x.array.size, x.dtype.bytes) == (total, output.dtype.bytes)
+                    and [site.offset for site in found.sites.get(x, ())] == own
+                ]
+        return reusable
+
+
+def structure(computation: Computation) -> Hashable:
+    """Equal for computations that differ only in names, and so compile to the same code."""
+    numbers = {node: k for k, node in enumerate(computation.instructions)}
+
+    def attribute(value: object) -> Hashable:
+        if isinstance(value, Computation):
+            return structure(value)
+        return value.tobytes() if isinstance(value, np.ndarray | np.generic) else value
+
+    return numbers[computation.root], *(
+        (
+            node.opcode,
+            node.shape,
+            tuple([numbers[x] for x in node.operands]),
+            tuple([(name, attribute(value)) for name, value in node.attrs.items() if name != "metadata"]),
+        )
+        for node in computation.instructions
+    )

@@ -1,0 +1,38 @@
+"""The templates, in the order in which they are asked."""
+
+from __future__ import annotations
+
+from ..hlo.decisions import Match, Matcher, Refusal
+from ..hlo.ir import Instruction
+from ..platforms.platform import Platform
+from .elemental.columns import Columns
+from .elemental.gemm import Gemm
+from .elemental.rows import Rows
+from .elemental.scan import Scan
+from .elemental.transpose import Transpose
+from .elemental.update import Update
+from .fusion import Fusion
+from .template import Template
+
+TEMPLATES: tuple[Template, ...] = (Update(), Scan(), Gemm(), Columns(), Transpose(), Rows())
+
+
+def matcher(platform: Platform) -> Matcher:
+    """Gives the first claim to an instruction, or else the first reason for declining it."""
+
+    def match(node: Instruction) -> Match | Refusal | None:
+        refusal = None
+        for template in TEMPLATES:
+            if isinstance(answer := template.match(node, platform), Match):
+                return answer
+            refusal = refusal or answer
+        return refusal
+
+    return match
+
+
+def template_for(fusion: Fusion) -> Template:
+    if not fusion.heroes:
+        return next(template for template in TEMPLATES if template.suits(fusion))
+    match = fusion.heroes[fusion.hero]
+    return next(t for t in TEMPLATES if (t.name, t.emitter) == (match.template, match.emitter))

@@ -1,0 +1,58 @@
+"""Refuses, by name, what no emitter can compile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..hlo.dtypes import TOKEN
+from ..hlo.errors import LimitError, UnsupportedError
+from ..hlo.ir import Computation, Instruction
+from ..hlo.ops import is_elementwise
+from ..hlo.reads import MOVES, REDUCTIONS, is_scalar_literal
+from ..hlo.shape import leaves
+from .bodies.elementwise import has_body
+from .bodies.types import SUPPORTED
+from .fold import PASS_THROUGH
+
+_STRUCTURE = frozenset({"parameter", "constant", "tuple", "get-tuple-element"})
+_OTHERS = _STRUCTURE | MOVES | REDUCTIONS | {"iota", "scatter", "while", "conditional"}
+#: Offsets are 64-bit integers, and a few of them may be added.
+_MAX_ELEMENTS = 1 << 58
+
+
+def _refuse(node: Instruction, what: str) -> UnsupportedError:
+    return UnsupportedError(f"%{node.name}: hlofuse cannot compile {what}", node.span)
+
+
+def _check(node: Instruction) -> None:
+    opcode = node.opcode
+    computes = is_elementwise(opcode) or opcode == "bitcast-convert"
+    if opcode == "custom-call":
+        raise _refuse(node, f"the custom-call to {node.attrs.get('custom_call_target')!r}")
+    if not computes and opcode not in _OTHERS:
+        raise _refuse(node, f"the op {opcode}")
+    if "sparsity" in node.attrs:
+        raise _refuse(node, "a sparse dot")
+    for leaf in (leaf for x in (node, *node.operands) for leaf in leaves(x.shape)):
+        if leaf.dtype not in SUPPORTED:
+            raise _refuse(node, f"{opcode} of {'a token' if leaf.dtype is TOKEN else leaf.dtype}")
+        if leaf.dynamic or leaf.is_buffer:
+            raise _refuse(node, f"{opcode} of the {'dynamic shape' if leaf.dynamic else 'buffer'} {leaf}")
+        if leaf.size > _MAX_ELEMENTS:
+            raise LimitError(f"%{node.name}: {leaf} has more elements than an offset can count", node.span)
+    if computes and not has_body(node):
+        raise _refuse(node, f"{opcode} of {node.operands[0].dtype}")
+    if opcode in REDUCTIONS | {"scatter"} and opcode != "dot":
+        for inner in node.attrs["to_apply"].instructions:
+            _check(inner)
+            plain = is_elementwise(inner.opcode) or inner.opcode in ("bitcast-convert", "parameter", "tuple")
+            scalar = all(leaf.size == 1 for leaf in leaves(inner.shape))
+            if not scalar or not (plain or inner.opcode in PASS_THROUGH or is_scalar_literal(inner)):
+                raise _refuse(inner, f"{inner.opcode} of {inner.shape} inside the reducer of %{node.name}")
+
+
+def check_supported(computations: Iterable[Computation]) -> None:
+    # Parameters and tuples come last, so that the error names an op that does something.
+    nodes = [node for computation in computations for node in computation.instructions]
+    for node in sorted(nodes, key=lambda node: node.opcode in _STRUCTURE):
+        _check(node)

@@ -1,0 +1,91 @@
+"""A fused module as a tree of steps over buffers. Buffer assignment makes it, and emitters print it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeAlias
+
+from .dtypes import DType
+from .ir import Instruction
+
+#: Of the arena and of everything in it: a cache line, and the widest vector.
+ALIGNMENT = 64
+
+
+class Space(Enum):
+    PARAMETER = "parameter"
+    RESULT = "result"
+    CONSTANT = "constant"
+    ARENA = "arena"
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Where an array lives."""
+
+    space: Space
+    #: The number of the parameter, result or constant; in the arena, a byte offset.
+    place: int
+    size: int
+    #: Tells apart the values that take turns at one place in the arena.
+    owner: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Launches a fusion's kernels. `slots` are its operands, its results and its workspace."""
+
+    fusion: Instruction
+    slots: tuple[Slot, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Copy:
+    source: Slot
+    target: Slot
+    #: The instruction whose value is copied, and why.
+    value: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """Runs `condition`, and then `body` if the pred in `flag` is true, until it is false."""
+
+    condition: tuple[Step, ...]
+    flag: Slot
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Switch:
+    """A pred takes the first branch if it is true. An integer out of range takes the last."""
+
+    selector: Slot
+    dtype: DType
+    branches: tuple[tuple[Step, ...], ...]
+
+
+Step: TypeAlias = "Run | Copy | Loop | Switch"
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    steps: tuple[Step, ...]
+    parameter_count: int
+    result_count: int
+    constants: tuple[Instruction, ...]
+    arena_bytes: int
+
+
+def walk(steps: Sequence[Step]) -> Iterator[Step]:
+    """Every step, those inside loops and switches too."""
+    for step in steps:
+        yield step
+        if isinstance(step, Loop):
+            yield from walk((*step.condition, *step.body))
+        elif isinstance(step, Switch):
+            for branch in step.branches:
+                yield from walk(branch)

@@ -1,0 +1,49 @@
+"""What can be proved of a reducer, and so in which orders it may be applied."""
+
+from __future__ import annotations
+
+import math
+
+from .dtypes import DType
+from .ir import Computation
+
+_MONOIDS = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"})
+
+
+def monoids(reducer: Computation) -> tuple[str, ...] | None:
+    """Each result's opcode, if each is one associative, commutative op of its own two parameters."""
+    root, count = reducer.root, len(reducer.parameters) // 2
+    results = root.operands if root.opcode == "tuple" else (root,)
+    for k, result in enumerate(results):
+        own = {reducer.parameters[k], reducer.parameters[count + k]}
+        if result.opcode not in _MONOIDS or set(result.operands) != own:
+            return None
+    return tuple(result.opcode for result in results)
+
+
+def may_reorder(reducer: Computation) -> bool:
+    """Whether elements may be dealt out to vector lanes: for monoids, and for reducers that pick a winner
+    by its key, as argmax does. Any other is applied in order, which is what XLA:CPU does."""
+    if monoids(reducer):
+        return True
+    root, count = reducer.root, len(reducer.parameters) // 2
+    if root.opcode != "tuple" or count < 2:
+        return False
+    for k, result in enumerate(root.operands):
+        own = {reducer.parameters[k], reducer.parameters[count + k]}
+        picks = result.operands[1:] if result.opcode == "select" else result.operands
+        if result.opcode not in ("select", "maximum", "minimum") or set(picks) != own:
+            return False
+    # Without a comparison of the last operand, the indices, a tie would go to whichever came first.
+    tie_break = {reducer.parameters[count - 1], reducer.parameters[-1]}
+    return any(node.opcode == "compare" and set(node.operands) == tie_break for node in reducer.instructions)
+
+
+def identity(opcode: str, dtype: DType) -> float:
+    """The element that a monoid leaves every other unchanged with, signed zeros included."""
+    if opcode in ("maximum", "minimum"):
+        least, greatest = (-math.inf, math.inf) if dtype.is_float else (dtype.min, dtype.max)
+        return least if opcode == "maximum" else greatest
+    if opcode == "and":
+        return -1 if dtype.is_signed else dtype.max
+    return 1 if opcode == "multiply" else -0.0

@@ -1,0 +1,95 @@
+"""The unchanging facts about one computation that fusion plans on, and the groups that it makes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ...hlo.decisions import Match, Matcher, Refusal
+from ...hlo.index import Var
+from ...hlo.ir import Computation, Instruction
+from ...hlo.reads import is_scalar_literal
+from ...hlo.shape import TupleShape, leaves
+from ...hlo.sites import Counters, Site, element_count, hoisted, offset_in
+from ...platforms.platform import Platform
+
+#: These stay outside fusions: they are buffers and control flow, not arithmetic.
+_STRUCTURE = frozenset({"parameter", "constant", "tuple", "get-tuple-element", "while", "conditional"})
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    """A fusion to be. An instruction may be in several groups, but is an output of at most one."""
+
+    nodes: dict[Instruction, None]
+    outputs: list[Instruction]
+    heroes: dict[Instruction, Match] = field(default_factory=dict)
+
+    @property
+    def match(self) -> Match | None:
+        return next(iter(self.heroes.values()), None)
+
+    def inputs(self) -> list[Instruction]:
+        return list(dict.fromkeys(x for node in self.nodes for x in node.operands if x not in self.nodes))
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """Why `node` goes through memory: to any user, or to the fusion that computes `user`."""
+
+    node: Instruction
+    reason: Refusal
+    user: Instruction | None = None
+
+
+def is_variadic(node: Instruction) -> bool:
+    return isinstance(node.shape, TupleShape) and node.opcode not in _STRUCTURE
+
+
+def is_structure(node: Instruction) -> bool:
+    if node.opcode == "get-tuple-element":
+        return not is_variadic(node.operands[0])
+    return node.opcode in _STRUCTURE and not is_scalar_literal(node)
+
+
+def base_of(node: Instruction) -> Instruction:
+    """What a chain of reshapes is a view of."""
+    while node.opcode == "reshape":
+        node = node.operands[0]
+    return node
+
+
+def byte_count(node: Instruction) -> int:
+    return sum(leaf.bytes for leaf in leaves(node.shape))
+
+
+class Graph:
+    def __init__(
+        self, computation: Computation, platform: Platform, matcher: Matcher, opt_level: int
+    ) -> None:
+        self.computation, self.platform, self.opt_level = computation, platform, opt_level
+        self.users = computation.users()
+        self.position = {node: k for k, node in enumerate(computation.instructions)}
+        self.counters = Counters()
+        matches = {node: matcher(node) for node in computation.instructions if not is_structure(node)}
+        self.heroes = {node: match for node, match in matches.items() if isinstance(match, Match)}
+        #: The values that have to be in memory whatever is fused.
+        self.pinned = {computation.root}
+        for node in reversed(computation.instructions):
+            if is_structure(node) or (node.opcode == "reshape" and node in self.pinned):
+                self.pinned.update(node.operands)
+            elif node in self.heroes:
+                self.pinned.update(node.operands[: self.heroes[node].in_place])
+
+    def in_order(self, nodes: dict[Instruction, None]) -> list[Instruction]:
+        return sorted(nodes, key=self.position.__getitem__)
+
+    def sweep_of(self, operand: Instruction) -> tuple[Var, ...]:
+        """The loop in which a template reads an operand. It is flat, as nothing is known to hoist."""
+        return self.counters.nest([element_count(operand)])
+
+    def prologue_sites(self, hero: Instruction) -> Iterator[tuple[Instruction, Site]]:
+        match = self.heroes[hero]
+        for operand, rereads in list(zip(hero.operands, match.rereads, strict=True))[match.in_place :]:
+            loops = self.sweep_of(operand)
+            yield operand, hoisted(offset_in(loops), loops, rereads)

@@ -1,0 +1,63 @@
+"""What one fusion may hold, whether or not it would pay. Both halves of the planner ask here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from ...hlo.cost import element_cost, step_cost
+from ...hlo.decisions import Refusal
+from ...hlo.ir import Instruction
+from ...hlo.reads import MOVES, REDUCTIONS, step_count
+from ...hlo.sites import Site
+from ...platforms.platform import Platform
+from .refusals import Illegal, OverLimit, TooFewRows
+
+#: Sites of one computing instruction in one fusion. Unbounded, a chain of stencils grows exponentially.
+MAX_COPIES = 4
+#: Sites of an instruction that only moves data, which makes no code of its own.
+MAX_MOVE_COPIES = 64
+#: Quotients and remainders nested in an offset; past this, storing is cheaper than the index arithmetic.
+MAX_INDEX_DEPTH = 4
+#: Machine instructions in a kernel's body. LLVM's time grows faster than a block's length.
+MAX_CODE = 1500
+#: Reductions in a fusion. Each is a sweep, which recomputes the cheap values that lead to it.
+MAX_STAGES = 12
+#: A wider concatenate is its own fusion, since what follows it would be repeated for every operand.
+MAX_FUSED_OPERANDS = 8
+#: Elements that one thread gets through in about the time it takes to wake the others.
+SERIAL_ELEMENTS = 1 << 16
+
+
+def is_free(node: Instruction) -> bool:
+    """Whether evaluating it is only index arithmetic."""
+    return node.opcode in ("constant", "iota") or (node.opcode in MOVES and element_cost(node) == 0)
+
+
+def code_size(node: Instruction, copies: int) -> float:
+    return copies * (step_cost(node) + 10 if node.opcode in REDUCTIONS else element_cost(node))
+
+
+def check_copies(node: Instruction, sites: Collection[Site]) -> Refusal | None:
+    if not node.operands:
+        return None
+    limit = MAX_MOVE_COPIES if is_free(node) else MAX_COPIES
+    if len(sites) > limit:
+        return OverLimit("copies of it", len(sites), limit)
+    if node.opcode in MOVES and (depth := max(site.offset.depth for site in sites)) > MAX_INDEX_DEPTH:
+        return OverLimit("nested divisions in an index", depth, MAX_INDEX_DEPTH)
+    return None
+
+
+def check_stage(
+    node: Instruction, sites: Collection[Site], elements: int, in_template: bool, platform: Platform
+) -> Refusal | None:
+    """Whether a reduction may run inside a fusion that gives `elements` results."""
+    if in_template:
+        return Illegal.REDUCTION_IN_TEMPLATE
+    for site in sites:
+        rows = math.prod(loop.size for loop in site.loops)
+        work = max(elements, rows * step_count(node))
+        if rows < min(platform.parallel_tasks, elements) and work > SERIAL_ELEMENTS:
+            return TooFewRows(rows, platform.parallel_tasks)
+    return None

@@ -1,0 +1,200 @@
+"""The second half of the planner: join two groups wherever one kernel is legal and modelled as faster.
+
+The one test gives epilogues (a hero and its user), saved activations (a producer that stays an output
+of its user's kernel) and siblings (two readers of one input).
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from ...hlo.cost import element_cost
+from ...hlo.decisions import Refusal
+from ...hlo.ir import Instruction
+from ...hlo.reads import REDUCTIONS
+from ...hlo.sites import Permutation, Site, common_dims, element_count, output_site, survey
+from . import limits
+from .graph import Cut, Graph, Group, base_of, byte_count, is_structure
+from .order import Order
+from .refusals import CheaperApart, Illegal, OverLimit
+
+#: Arrays that a merged kernel reads and writes; past this they outnumber registers and prefetch streams.
+MAX_ARRAYS = 24
+#: How many of an input's later readers each reader is tried with, which keeps the search linear.
+_SIBLING_WINDOW = 3
+
+Unit = Group | Instruction
+
+
+class Merger:
+    def __init__(self, graph: Graph, groups: list[Group]) -> None:
+        self.graph = graph
+        self.cuts: dict[tuple[Instruction, Instruction], Cut] = {}
+        self._producer = {output: group for group in groups for output in group.outputs}
+        self._readers: dict[Instruction, dict[Unit, None]] = {}
+        self._times: dict[Group, float | Refusal] = {}
+        self._tried: dict[tuple[Group, Group], Refusal] = {}
+        self.order = Order(self._dependencies(groups))
+        if graph.opt_level > 1:
+            self._join_edges(heroes=True)
+        if graph.opt_level > 0:
+            self._join_edges(heroes=False)
+            self._join_siblings()
+            self._join_edges(heroes=False)
+
+    def unit_of(self, node: Instruction) -> Unit:
+        return self._producer.get(node, node)
+
+    def _dependencies(self, groups: list[Group]) -> dict[Unit, list[Unit]]:
+        graph = self.graph
+        starts = {graph.in_order(dict.fromkeys(group.outputs))[0]: group for group in groups}
+        read_by_groups = {node for group in groups for node in group.inputs()}
+        dependencies: dict[Unit, list[Unit]] = {}
+        for node in graph.computation.instructions:
+            if node in starts:
+                unit, needs = starts[node], starts[node].inputs()
+            elif node not in self._producer and (
+                is_structure(node) or node in graph.pinned or node in read_by_groups
+            ):
+                unit, needs = node, node.operands
+            else:
+                continue
+            dependencies[unit] = [self.unit_of(need) for need in needs]
+            for need in needs:
+                self._readers.setdefault(need, {})[unit] = None
+        return dependencies
+
+    def _join_edges(self, heroes: bool) -> None:
+        for node in self.graph.computation.instructions:
+            for reader in list(self._readers.get(node, ())):
+                producer = self._producer.get(node)
+                if producer is None or not isinstance(reader, Group) or reader not in self._readers[node]:
+                    continue
+                is_gemm = any(hero.opcode == "dot" for hero in (*producer.heroes, *reader.heroes))
+                if (heroes and not producer.heroes) or (is_gemm and self.graph.opt_level < 2):
+                    continue
+                if reason := self._join(producer, reader):
+                    self.cuts[node, reader.outputs[0]] = Cut(node, reason, reader.outputs[0])
+
+    def _join_siblings(self) -> None:
+        for node in self.graph.computation.instructions:
+            if len(self._readers.get(node, ())) < 2 or (is_structure(node) and byte_count(node) <= 8):
+                continue
+            # Merging replaces groups, so each is remembered by an output.
+            marks = [r.outputs[0] for r in self._readers[node] if isinstance(r, Group)]
+            for k, mark in enumerate(marks):
+                for other in marks[k + 1 : k + 1 + _SIBLING_WINDOW]:
+                    a, b = self._producer.get(mark), self._producer.get(other)
+                    if a and b and a is not b and bool(a.heroes) == bool(b.heroes):
+                        self._join(a, b)
+
+    def _join(self, a: Group, b: Group) -> Refusal | None:
+        if (a, b) in self._tried:
+            return self._tried[a, b]
+        outputs = [
+            node
+            for node in (*a.outputs, *b.outputs)
+            if node in self.graph.pinned
+            or any(r is not a and r is not b for r in self._readers.get(node, ()))
+        ]
+        union = Group({**a.nodes, **b.nodes}, outputs, {**a.heroes, **b.heroes})
+        if reason := self._why_apart(a, b, union):
+            self._tried[a, b] = reason
+            return reason
+        self.order.merge(a, b, union)
+        for group in a, b:
+            for node in group.inputs():
+                del self._readers[node][group]
+            for node in group.outputs:
+                del self._producer[node]
+        for node in union.inputs():
+            self._readers[node][union] = None
+        self._producer.update(dict.fromkeys(outputs, union))
+        return None
+
+    def _why_apart(self, a: Group, b: Group, union: Group) -> Refusal | None:
+        matches = list(union.heroes.values())
+        if any(match.in_place for match in matches):
+            return Illegal.IN_PLACE
+        signatures = {match.signature for match in matches}
+        if len(matches) > 1 and (len(signatures) > 1 or None in signatures):
+            return Illegal.TWO_HEROES
+        arrays = sum(element_count(base_of(x)) > 1 for x in (*union.inputs(), *union.outputs))
+        if arrays > MAX_ARRAYS:
+            return OverLimit("arrays in one kernel", arrays, MAX_ARRAYS)
+        if not self.order.can_merge(a, b):
+            return Illegal.CYCLE
+        together, *times = (self._time_ns(group) for group in (union, a, b))
+        if isinstance(together, Refusal):
+            return together
+        apart = 0.0
+        for time in times:
+            if isinstance(time, Refusal):
+                return time
+            apart += time
+        return CheaperApart(together, apart) if together >= apart else None
+
+    def _time_ns(self, group: Group) -> float | Refusal:
+        if group not in self._times:
+            sites = self._sites(group)
+            self._times[group] = sites if isinstance(sites, Refusal) else self._model(group, sites)
+        return self._times[group]
+
+    def _sites(self, group: Group) -> dict[Instruction, list[Site]] | Refusal:
+        """Where everything in the group would be evaluated, if one kernel can do that."""
+        graph, nodes = self.graph, self.graph.in_order(group.nodes)
+        if (dims := common_dims(group.outputs)) is None:
+            return Illegal.DIFFERENT_LOOPS
+        loops = graph.counters.nest(dims)
+        seeds = [(output, output_site(output, loops)) for output in group.outputs]
+        surveys = [survey(nodes, seeds, graph.counters, group.heroes, limits.MAX_MOVE_COPIES)]
+        if match := group.match:
+            prologue = itertools.chain.from_iterable(map(graph.prologue_sites, group.heroes))
+            surveys.append(survey(nodes, prologue, graph.counters, group.heroes, limits.MAX_MOVE_COPIES))
+            if any(hero in surveys[1].sites for hero in group.heroes):
+                return Illegal.TWO_HEROES
+            count = element_count(next(iter(group.heroes)))
+            offsets = {site.offset for hero in group.heroes for site in surveys[0].sites.get(hero, ())}
+            if len(offsets) != 1 or any(element_count(output) != count for output in group.outputs):
+                return Illegal.NOT_ONE_TO_ONE
+            if (permutation := Permutation.of(offsets.pop(), loops, count)) is None:
+                return Illegal.NOT_ONE_TO_ONE
+            if match.needs_minor_axis and not permutation.keeps_minor_axis:
+                return Illegal.MOVES_MINOR_AXIS
+        sites: dict[Instruction, list[Site]] = {}
+        for found in surveys:
+            for node, node_sites in found.sites.items():
+                sites.setdefault(node, []).extend(node_sites)
+        return next(filter(None, self._limits(group, sites)), sites)
+
+    def _limits(self, group: Group, sites: dict[Instruction, list[Site]]) -> Iterator[Refusal | None]:
+        inner = {node: sites[node] for node in group.nodes if node in sites and node not in group.heroes}
+        elements, stages = max(map(element_count, group.outputs)), 0
+        for node, found in inner.items():
+            yield limits.check_copies(node, found)
+            if node.opcode in REDUCTIONS:
+                stages += 1
+                yield limits.check_stage(node, found, elements, bool(group.heroes), self.graph.platform)
+            if node.opcode == "concatenate" and len(node.operands) > limits.MAX_FUSED_OPERANDS:
+                yield OverLimit("pieces of its user", len(node.operands), limits.MAX_FUSED_OPERANDS)
+        if stages > limits.MAX_STAGES:
+            yield OverLimit("stages in one kernel", stages, limits.MAX_STAGES)
+        code = sum(limits.code_size(node, len(found)) for node, found in inner.items())
+        if code > limits.MAX_CODE:
+            yield OverLimit("instructions in one kernel", code, limits.MAX_CODE)
+
+    def _model(self, group: Group, sites: dict[Instruction, list[Site]]) -> float:
+        """Launch, traffic and arithmetic. The heroes' own work is the same either way, and is left out."""
+        roofline, lanes = self.graph.platform.roofline, self.graph.platform.lanes()
+        time = roofline.launch_ns + sum(roofline.transfer_ns(byte_count(x)) for x in group.outputs)
+        for node, found in sites.items():
+            if node not in group.nodes:
+                touched = sum(site.evaluations for site in found) / element_count(node)
+                time += roofline.transfer_ns(byte_count(node)) * min(
+                    touched, max(1, *(s.share for s in found))
+                )
+            elif node not in group.heroes:
+                evaluations = sum(max(site.evaluations, lanes) for site in found)
+                time += evaluations * element_cost(node) / roofline.operations_per_ns
+        return time

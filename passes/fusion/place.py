@@ -1,0 +1,216 @@
+"""The first half of the planner: walking from results to parameters, inline each value or store it.
+
+e = exponential(x)        read at (row, column) by both of its users: one site, inlined
+s = reduce(e), dims={1}   read at (row): computed once a row, so inlined as a stage
+y = divide(e, broadcast(s))    a result: the root of the group
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...hlo.cost import element_cost
+from ...hlo.decisions import Refusal
+from ...hlo.index import Index
+from ...hlo.ir import Instruction
+from ...hlo.reads import REDUCTIONS, result_dims, update_offset
+from ...hlo.sites import Site, element_count, offset_in, operand_sites
+from . import limits
+from .graph import Cut, Graph, Group, base_of, byte_count, is_structure, is_variadic
+from .refusals import CheaperToStore, Illegal, IsHero, OverLimit, SharedReduction
+
+#: A value with several users is expected to be stored once it costs this much, or has this many sources.
+_LIKELY_STORED_COST, _LIKELY_STORED_SOURCES = 16, 8
+
+Sites = dict[Group, dict[Site, None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """A guess at what computing one element takes, made before anything upstream has been decided."""
+
+    cost: float
+    sources: tuple[Instruction, ...]
+
+
+@dataclass(slots=True)
+class _Load:
+    """What a group holds so far."""
+
+    code: float = 0
+    stages: int = 0
+
+
+class Placer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.groups: list[Group] = []
+        self.cuts: list[Cut] = []
+        self._sites: dict[Instruction, Sites] = {}
+        self._loads: dict[Group, _Load] = {}
+        #: For each group that updates in place: the buffers, and the one offset that it may read them at.
+        self._overwritten: dict[Group, tuple[set[Instruction], Index | None]] = {}
+        self._recipes: dict[Instruction, Recipe] = {}
+        for node in graph.computation.instructions:
+            if not is_structure(node):
+                self._recipes[node] = self._recipe(node)
+        for node in reversed(graph.computation.instructions):
+            if not is_structure(node) and node.opcode != "get-tuple-element":
+                self._place(node)
+        self.groups.reverse()
+
+    def _recipe(self, node: Instruction) -> Recipe:
+        cost, sources, count = element_cost(node), {}, element_count(node)
+        for operand in dict.fromkeys(node.operands):
+            if self._likely_stored(operand):
+                sources[operand] = None
+            else:
+                ratio = element_count(operand) / max(count, 1)
+                cost += self._recipes[operand].cost * (ratio if node.opcode in REDUCTIONS else min(1, ratio))
+                sources.update(dict.fromkeys(self._recipes[operand].sources))
+        return Recipe(cost, tuple(sources))
+
+    def _likely_stored(self, node: Instruction) -> bool:
+        graph, recipe = self.graph, self._recipes.get(node)
+        if recipe is None or node in graph.heroes or node.opcode in REDUCTIONS:
+            return True
+        if len(recipe.sources) > _LIKELY_STORED_SOURCES:
+            return True
+        if limits.is_free(node):
+            return False
+        return node in graph.pinned or (
+            len(set(graph.users[node])) > 1 and recipe.cost >= _LIKELY_STORED_COST
+        )
+
+    def _place(self, node: Instruction) -> None:
+        graph = self.graph
+        # A variadic op goes wherever its elements go, and they with it.
+        results = graph.users[node] if is_variadic(node) else [node]
+        sites: Sites = {}
+        for result in results:
+            for group, found in self._sites.pop(result, {}).items():
+                if group not in self._overwritten or result not in self._overwritten[group][0]:
+                    sites.setdefault(group, {}).update(found)
+        pinned = any(result in graph.pinned for result in results)
+        reason = self._why_store(node, sites) if sites else None
+        if pinned and not limits.is_free(node):
+            reason = Illegal.NEEDED_IN_MEMORY
+        if reason is None:
+            for group, found in sites.items():
+                self._inline(node, results, group, found)
+        if reason is None and not pinned:
+            return
+        if node.opcode == "reshape":
+            graph.pinned.add(node.operands[0])  # It stays outside as a view, and needs no kernel.
+        elif node.opcode != "constant":
+            self.cuts += [Cut(result, reason or Illegal.NEEDED_IN_MEMORY) for result in results]
+            self._start_group(node, results)
+
+    def _inline(
+        self, node: Instruction, results: list[Instruction], group: Group, sites: dict[Site, None]
+    ) -> None:
+        group.nodes.update(dict.fromkeys([*results, node]))
+        load = self._loads[group]
+        load.code += limits.code_size(node, len(sites))
+        load.stages += node.opcode in REDUCTIONS
+        for site in sites:
+            for read, operand_site in operand_sites(node, site, self.graph.counters):
+                self._sites.setdefault(read.operand, {}).setdefault(group, {})[operand_site] = None
+        for operand in node.operands:
+            # An operand that no site reaches still has to be defined inside the group, or passed to it.
+            self._sites.setdefault(operand, {}).setdefault(group, {})
+
+    def _start_group(self, node: Instruction, results: list[Instruction]) -> None:
+        graph, group = self.graph, Group({}, list(results))
+        self.groups.append(group)
+        self._loads[group] = _Load()
+        if (match := graph.heroes.get(node)) is None:
+            loops = graph.counters.nest(result_dims(node))
+            self._inline(node, results, group, {Site(offset_in(loops), loops): None})
+            return
+        group.nodes.update(dict.fromkeys([*results, node]))
+        group.heroes[node] = match
+        for operand, site in graph.prologue_sites(node):
+            self._sites.setdefault(operand, {}).setdefault(group, {})[site] = None
+        if match.in_place:
+            own = None
+            if node.opcode == "dynamic-update-slice":
+                own = update_offset(node, offset_in(graph.sweep_of(node.operands[1])))
+            targets = node.operands[: match.in_place]
+            self._overwritten[group] = set(map(base_of, targets)), own
+            for target in targets:  # Views go inside, so that the group has one operand for one buffer.
+                self._sites.setdefault(target, {}).setdefault(group, {})
+
+    def _why_store(self, node: Instruction, sites: Sites) -> Refusal | None:
+        if node.opcode == "constant":
+            return None
+        if node in self.graph.heroes:
+            return IsHero(self.graph.heroes[node].template)
+        for group, found in sites.items():
+            if reason := self._why_illegal(node, group, found):
+                return reason
+        return None if limits.is_free(node) else self._why_unprofitable(node, sites)
+
+    def _why_illegal(self, node: Instruction, group: Group, sites: dict[Site, None]) -> Refusal | None:
+        graph, load = self.graph, self._loads[group]
+        in_gemm = any(hero.opcode == "dot" for hero in group.heroes)
+        if node.opcode != "reshape" and graph.opt_level < (2 if in_gemm or node.opcode == "dot" else 1):
+            return Illegal.FUSION_IS_OFF
+        if not sites:
+            return None
+        if reason := limits.check_copies(node, sites):
+            return reason
+        if node.opcode == "concatenate" and len(node.operands) > limits.MAX_FUSED_OPERANDS:
+            return OverLimit("pieces of its user", len(node.operands), limits.MAX_FUSED_OPERANDS)
+        added = limits.code_size(node, len(sites))
+        if added and load.code + added > limits.MAX_CODE and group.outputs[0].opcode != "concatenate":
+            return OverLimit("instructions in one kernel", load.code + added, limits.MAX_CODE)
+        if node.opcode in REDUCTIONS:
+            if load.stages >= limits.MAX_STAGES:
+                return OverLimit("stages in one kernel", load.stages + 1, limits.MAX_STAGES)
+            elements = element_count(group.outputs[0])
+            if reason := limits.check_stage(node, sites, elements, bool(group.heroes), graph.platform):
+                return reason
+        if group in self._overwritten and node.opcode != "reshape":
+            buffers, own = self._overwritten[group]
+            for site in sites:
+                for read, _ in operand_sites(node, site, graph.counters):
+                    if base_of(read.operand) in buffers and read.offset != own:
+                        return Illegal.READS_UPDATED_BUFFER
+        return None
+
+    def _why_unprofitable(self, node: Instruction, sites: Sites) -> Refusal | None:
+        graph, recipe, count = self.graph, self._recipes[node], element_count(node)
+        roofline, lanes = graph.platform.roofline, graph.platform.lanes()
+        used = [found for found in sites.values() if found]
+        if node.opcode in REDUCTIONS and len(used) > 1 and count * recipe.cost > roofline.launch_ns * lanes:
+            return SharedReduction(len(used))
+
+        def compute_ns(evaluations: float) -> float:
+            return max(evaluations, lanes) * recipe.cost / roofline.operations_per_ns
+
+        def source_ns(source: Instruction) -> float:
+            whole = node.opcode in REDUCTIONS or element_count(source) <= count
+            return roofline.transfer_ns(byte_count(source)) * (1 if whole else count / element_count(source))
+
+        # How many times the value, or else its sources, would cross the memory bus.
+        sweeps = sum(
+            min(sum(site.evaluations for site in found) / count, max(1, *(site.share for site in found)))
+            for found in used
+        )
+        sources_ns, own_ns = sum(map(source_ns, recipe.sources)), roofline.transfer_ns(byte_count(node))
+        recompute = (
+            sum(compute_ns(site.evaluations) for found in used for site in found) + sweeps * sources_ns
+        )
+        store = compute_ns(count) + sources_ns + (1 + sweeps) * own_ns + roofline.launch_ns
+        if hero := next((source for source in recipe.sources if self._takes_epilogue(source, count)), None):
+            # Stored, it becomes the hero's epilogue, and the hero's own result never reaches memory.
+            store -= 2 * source_ns(hero) + roofline.launch_ns
+        evaluations = sum(site.evaluations for found in used for site in found) / count
+        return CheaperToStore(evaluations, recompute, store) if recompute > store * 1.001 else None
+
+    def _takes_epilogue(self, node: Instruction, count: int) -> bool:
+        graph = self.graph
+        if (match := graph.heroes.get(node)) is None or match.in_place or node in graph.pinned:
+            return False
+        return element_count(node) == count and len(set(graph.users[node])) == 1

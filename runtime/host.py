@@ -1,0 +1,95 @@
+"""Calls a compiled host program on NumPy arrays."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..emitters.llvm.program import ENTRY
+from ..hlo.errors import LimitError
+from ..hlo.program import ALIGNMENT, Loop, Program, walk
+from ..hlo.shape import ArrayShape
+from . import jit
+from .pool import pool
+
+#: NumPy's ABI puts an array's data pointer straight after the object header. Reading it natively
+#: saves a microsecond for each array in each call.
+_DATA_OFFSET = object.__basicsize__
+#: Results from this size are aligned; for smaller ones that costs more than it saves.
+_ALIGNED_BYTES = 16 << 10
+
+
+def _address(array: np.ndarray) -> int:
+    return ctypes.c_size_t.from_address(id(array) + _DATA_OFFSET).value
+
+
+def _aligned(dims: tuple[int, ...], dtype: np.dtype, size: int) -> np.ndarray:
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(dims, dtype, raw, -_address(raw) % ALIGNMENT)
+
+
+class HostProgram:
+    def __init__(
+        self,
+        objects: Sequence[bytes],
+        program: Program,
+        results: Sequence[ArrayShape],
+        scratch_bytes: int,
+        threads: int,
+    ) -> None:
+        self._pool, self._threads = pool(), threads
+        self._library = jit.link(objects, [ENTRY], self._pool.symbols)
+        self._main = self._library[ENTRY]
+        self._constants = [np.ascontiguousarray(node.attrs["literal"]) for node in program.constants]
+        self._constant_table = np.array(list(map(_address, self._constants)), np.uint64)
+        self._constant_address = _address(self._constant_table)
+        self._count = program.parameter_count + program.result_count
+        self._pack = struct.Struct(f"{self._count}P").pack
+        self._allocators = [
+            functools.partial(_aligned, x.dims, x.dtype.numpy, x.bytes)
+            if x.bytes >= _ALIGNED_BYTES
+            else functools.partial(np.empty, x.dims, x.dtype.numpy)
+            for x in results
+        ]
+        self._scratch_bytes, self._memory_bytes = scratch_bytes, scratch_bytes + program.arena_bytes
+        self._needed_bytes = self._memory_bytes + sum(x.bytes for x in results)
+        #: Arenas that no call is using, with their addresses. Concurrent calls each take their own.
+        self._spare: list[tuple[np.ndarray, int]] = []
+        self._has_loops = any(isinstance(step, Loop) for step in walk(program.steps))
+
+    def __call__(self, arguments: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+        """The arguments must be contiguous, aligned, and of the program's shapes."""
+        threads = self._threads
+        if self._pool.threads < threads:
+            self._pool.grow(threads)
+        try:
+            results = [allocate() for allocate in self._allocators]
+            memory = self._take_memory()
+        except (MemoryError, ValueError) as error:  # NumPy's ValueError: beyond the address space.
+            raise LimitError(
+                f"a call needs {self._needed_bytes:,} bytes, which could not be allocated"
+            ) from error
+        objects, scratch = self._pack(*map(id, arguments), *map(id, results)), memory[1]
+        arena = scratch + self._scratch_bytes
+        call = self._main, objects, self._count, _DATA_OFFSET, self._constant_address, arena, scratch, threads
+        try:
+            if not self._has_loops:
+                self._pool.enter(*call)
+            else:
+                # Ctrl-C stops the loops of every thread, but is meant for the main one: others start again.
+                while self._pool.interruptibly(lambda: self._pool.enter(*call)):
+                    pass
+        finally:
+            self._spare.append(memory)
+        return tuple(results)
+
+    def _take_memory(self) -> tuple[np.ndarray, int]:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            memory = _aligned((self._memory_bytes,), np.dtype(np.uint8), self._memory_bytes)
+            return memory, _address(memory)

@@ -1,0 +1,126 @@
+"""A compiled module, as users hold it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+import numpy as np
+
+from ..hlo.arguments import ArgumentChecker, parameter_shapes
+from ..hlo.attrs import ELIDED
+from ..hlo.errors import DeviceError, Error, UnsupportedError
+from ..hlo.ir import Module
+from ..platforms.targets import missing_instructions
+from .explain import explain
+from .gpu_build import gpu_stages
+from .host_build import host_stages, load_program
+from .plan import Plan, kernel_name
+
+
+class Stages(Mapping[str, str | bytes]):
+    """A kernel's code at each stage. A stage that running does not need is made when it is asked for."""
+
+    def __init__(self, makers: Mapping[str, Callable[[], str | bytes]]) -> None:
+        self._makers = {stage: functools.cache(make) for stage, make in makers.items()}
+
+    def __getitem__(self, stage: str) -> str | bytes:
+        return self._makers[stage]()
+
+    def __contains__(self, stage: object) -> bool:
+        return stage in self._makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._makers)
+
+    def __len__(self) -> int:
+        return len(self._makers)
+
+    def __repr__(self) -> str:
+        return f"<stages {', '.join(self)}>"
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """One place in the program that launches a kernel."""
+
+    name: str
+    fusion: str
+    emitter: str
+    template: str
+    config: Mapping[str, int]
+    code: Mapping[str, str | bytes]
+    #: The function in `code`. Fusions that differ only in names share the first one's.
+    symbol: str
+
+
+class Executable:
+    """Call it with the entry's parameters, tuples flattened, to get a flat tuple of results."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._check = plan, ArgumentChecker(parameter_shapes(plan.module))
+        self._gpu_stages = gpu_stages(plan) if plan.platform.is_gpu else None
+        self._program = None if self._why_not_runnable() else load_program(plan)
+
+    def _why_not_runnable(self) -> Error | None:
+        platform = self._plan.platform
+        for node in self._plan.program.constants:
+            if node.attrs["literal"] is ELIDED:
+                hint = "print the module with its constants in full, as lowered.as_text('hlo') does"
+                return UnsupportedError(
+                    f"%{node.name} is an elided constant, so it cannot run", node.span, hint
+                )
+        if platform.is_gpu:
+            return DeviceError(
+                f"the kernels for {platform.name} are built, but hlofuse can neither launch nor simulate them",
+                hint="compile with target='cpu' to run the module; kernel.code holds the GPU binaries",
+            )
+        if missing := missing_instructions(platform):
+            return DeviceError(
+                f"this processor lacks {', '.join(missing)}, which {platform.name} needs",
+                hint="compile with target='cpu'; simulate is for GPU targets only",
+            )
+        return None
+
+    def __call__(self, *arguments: object) -> tuple[np.ndarray, ...]:
+        if self._program is None:
+            raise self._why_not_runnable() or AssertionError
+        return self._program(self._check(arguments))
+
+    @property
+    def target(self) -> str:
+        return self._plan.platform.name
+
+    @functools.cached_property
+    def module(self) -> Module:
+        """After fusion, with each fusion's emitter, template and config in its `backend_config`."""
+        return self._plan.printable_module()
+
+    @functools.cached_property
+    def kernels(self) -> tuple[Kernel, ...]:
+        plan, kernels, code = self._plan, [], dict[str, Stages]()
+        for run in plan.runs():
+            fusion, built = run.fusion.name, plan.built[run.fusion.name]
+            template, config = built.template, MappingProxyType(built.config)
+            for number, (symbol, kernel) in enumerate(built.kernels.items()):
+                if symbol not in code:
+                    gpu = self._gpu_stages
+                    code[symbol] = Stages(gpu[symbol] if gpu else host_stages(symbol, kernel, plan.platform))
+                name = kernel_name(fusion, template, number)
+                kernels.append(
+                    Kernel(name, fusion, template.emitter, template.name, config, code[symbol], symbol)
+                )
+        return tuple(kernels)
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The temporary memory of one call, apart from each thread's cache-sized scratch."""
+        return self._plan.program.arena_bytes
+
+    def explain(self) -> str:
+        return explain(self._plan)
+
+    def __repr__(self) -> str:
+        return f"<Executable {self._plan.module.name} for {self.target}>"

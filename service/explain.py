@@ -1,0 +1,168 @@
+"""Says what the compiler did with a module, and why."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ..autotune.selection import pinned_keys
+from ..hlo.cost import element_cost
+from ..hlo.ir import Instruction
+from ..hlo.program import Copy, Loop, Run, Step, walk
+from ..hlo.reads import REDUCTIONS, step_count
+from ..hlo.shape import leaves
+from ..hlo.sites import element_count
+from .plan import Plan, kernel_name
+
+_NOT_OPS = frozenset({"parameter", "constant", "tuple", "get-tuple-element"})
+
+
+def _work(node: Instruction, is_scan: bool) -> tuple[float, float]:
+    """(FLOPs, cost in the op table's units) of computing each element once."""
+    count = element_count(node.operands[-1] if node.opcode == "scatter" else node)
+    if node.opcode in REDUCTIONS:
+        steps = count * (1 if is_scan else step_count(node))
+        return steps * (2 if node.opcode == "dot" else 1), steps
+    cost = 1 if node.opcode == "scatter" else element_cost(node)
+    is_arithmetic = cost > 0 and node.opcode not in (
+        "pad",
+        "concatenate",
+        "gather",
+        "iota",
+        "convert",
+        "select",
+    )
+    return count * is_arithmetic * (2 if node.opcode == "fma" else 1), count * cost
+
+
+def describe_fusion(plan: Plan, run: Run) -> dict[str, Any]:
+    node, roofline = run.fusion, plan.platform.roofline
+    built, body = plan.built[node.name], node.attrs["calls"]
+    ops = [x for x in body.instructions if x.opcode not in _NOT_OPS]
+    read = sum(x.array.bytes for k, x in enumerate(node.operands) if k not in built.needs.updates.values())
+    written = sum(leaf.bytes for leaf in leaves(node.shape))
+    counted = ops
+    if built.needs.updates:  # Only the updates are touched, and not the whole of their target.
+        hero = built.fusion.hero
+        updates = (
+            hero.operands[len(built.needs.updates) + 1 :] if hero.opcode == "scatter" else hero.operands[1:2]
+        )
+        written = sum(x.array.bytes for x in updates)
+        counted = [x for x in ops if x.opcode != "dynamic-update-slice"]
+    work = [_work(x, built.template.name == "scan") for x in counted]
+    cores = (
+        1
+        if plan.platform.is_gpu
+        else min(plan.platform.threads, max(x.tasks for x in built.kernels.values()))
+    )
+    busy_ns = max(
+        sum(cost for _, cost in work) / roofline.operations_per_ns, roofline.transfer_ns(read + written)
+    )
+    pinned = [key for key in pinned_keys(node.name, plan.options.configs) if key in built.config]
+    return {
+        "name": node.name,
+        "source": str(node.span) if node.span else None,
+        "shape": str(node.shape),
+        "emitter": built.template.emitter,
+        "template": built.template.name,
+        "config": dict(built.config),
+        "pinned": pinned,
+        "kernels": [
+            {"name": kernel_name(node.name, built.template, k), "tasks": kernel.tasks}
+            for k, kernel in enumerate(built.kernels.values())
+        ],
+        "ops": [{"name": x.name, "opcode": x.opcode} for x in ops],
+        "stages": len(built.fusion.stages),
+        "bytes_read": read,
+        "bytes_written": written,
+        "flops": int(sum(flops for flops, _ in work)),
+        "modelled_ns": round(busy_ns / cores + roofline.launch_ns * len(built.kernels)),
+        "declined": [{"value": name, "reason": str(why)} for name, why in plan.declined[node.name].items()],
+        "cuts": [
+            {"value": x.value, "user": x.user, "reason": str(x.reason)} for x in plan.cuts.get(node.name, ())
+        ],
+    }
+
+
+def report(plan: Plan) -> dict[str, Any]:
+    """What `explain --json` prints."""
+    return {
+        "module": plan.module.name,
+        "target": plan.platform.name,
+        "features": [feature.label for feature in plan.platform.features],
+        "opt_level": plan.options.opt_level,
+        "workspace_bytes": plan.program.arena_bytes,
+        "fusions": [describe_fusion(plan, run) for run in plan.runs()],
+        "copies": [
+            {"value": step.value, "bytes": step.source.size, "reason": step.reason}
+            for step in walk(plan.program.steps)
+            if isinstance(step, Copy)
+        ],
+    }
+
+
+def _scaled(number: float, units: Sequence[str], step: int = 1000) -> str:
+    for unit in units[:-1]:
+        if number < step - 0.5:
+            return f"{number:.3g} {unit}" if number < 999.5 else f"{number:.0f} {unit}"
+        number /= step
+    return f"{number:.3g} {units[-1]}"
+
+
+def _bytes(number: int) -> str:
+    return _scaled(number, ("B", "KiB", "MiB", "GiB", "TiB"), 1024)
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _fusion_lines(facts: dict[str, Any]) -> Iterator[str]:
+    counts = Counter(op["opcode"] for op in facts["ops"])
+    config = (f"{k}={v}{' (pinned)' * (k in facts['pinned'])}" for k, v in facts["config"].items())
+    flops = _scaled(facts["flops"], ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"))
+    time = _scaled(facts["modelled_ns"], ("ns", "us", "ms", "s"))
+    yield f"{facts['name']} = {facts['shape']}" + (f"    from {facts['source']}" if facts["source"] else "")
+    stages = f", {_plural(facts['stages'], 'stage')}" if facts["stages"] else ""
+    yield f"  emitter  {facts['emitter']}, {facts['template']} template{stages}"
+    yield f"  config   {', '.join(config)}"
+    yield "  kernels  " + ", ".join(f"{x['name']} ({_plural(x['tasks'], 'task')})" for x in facts["kernels"])
+    yield "  ops      " + ", ".join(opcode + (f" x{n}" if n > 1 else "") for opcode, n in counts.items())
+    traffic = f"reads {_bytes(facts['bytes_read'])}, writes {_bytes(facts['bytes_written'])}"
+    yield f"  cost     {traffic}, {flops}; modelled at {time}"
+    for entry in facts["declined"]:
+        yield f"  note     %{entry['value']}: {entry['reason']}"
+    for cut in facts["cuts"]:
+        edge = f"%{cut['value']} -> {cut['user']}" if cut["user"] else f"%{cut['value']} is stored"
+        yield f"  cut      {edge}: {cut['reason']}"
+
+
+def _step_lines(plan: Plan, steps: Sequence[Step]) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, Run):
+            yield from ("", *_fusion_lines(describe_fusion(plan, step)))
+        elif isinstance(step, Copy):
+            yield from ("", f"copy %{step.value} ({_bytes(step.source.size)}): {step.reason}")
+        else:
+            if isinstance(step, Loop):
+                parts = {"while": step.condition, "do": step.body}
+            else:
+                parts = {f"branch {k}": branch for k, branch in enumerate(step.branches)}
+            for heading, inner in parts.items():
+                yield from ("", f"{heading}:", *(f"    {line}".rstrip() for line in _step_lines(plan, inner)))
+
+
+def explain(plan: Plan) -> str:
+    built = [plan.built[run.fusion.name] for run in plan.runs()]
+    kernels = _plural(sum(len(x.kernels) for x in built), "kernel")
+    distinct = sum(len(x.kernels) for x in dict.fromkeys(built))
+    features = ", ".join(feature.label for feature in plan.platform.features) or "none"
+    return "\n".join(
+        [
+            f"{plan.module.name} for {plan.platform.name} (features: {features}) at -O{plan.options.opt_level}",
+            f"{_plural(len(built), 'fusion')}, {kernels} ({distinct} distinct), "
+            f"{_bytes(plan.program.arena_bytes)} of workspace",
+            *_step_lines(plan, plan.program.steps),
+        ]
+    )
