@@ -16,6 +16,7 @@ from .formats import (
     at_most,
     bits_of,
     clamped,
+    has_fma,
     keeps_denormals,
     muladd,
     pieces,
@@ -106,6 +107,15 @@ def exp2(x: Value) -> Value:
     return _scale(_small_expm1((x - n) * _LN2) + 1, biased)
 
 
+def narrowed_exp2(x: Value) -> Value:
+    """2 to the power of an f64, as an f32 that is rounded only once."""
+    limit = _exponent_limit(F32)
+    x = clamped(x, -limit, limit)
+    n, biased = _nearest_exponent(x, 1, EXPONENT_BIAS[F64])
+    terms = [term * _LN2**k for k, term in enumerate((1, 1, *coefficients.EXPM1[F32]))]
+    return (polynomial(x - n, terms) * _power_of_two(biased, F64)).cast(F32)
+
+
 def expm1(x: Value) -> Value:
     bias, stored = EXPONENT_BIAS[x.dtype], MANTISSA_BITS[x.dtype]
     inside = clamped(x, -(stored + 3) * _LN2, (bias + 1.25) * _LN2)
@@ -156,10 +166,15 @@ def logistic(x: Value) -> Value:
     return (c + r) / muladd(c - r, _power_of_two(biased, x.dtype), c + r)
 
 
+def _stretched(x: Value, excess: Value) -> Value:
+    """x * (1 + excess). Without FMA, the product with the excess alone might be flushed to zero."""
+    return muladd(x, excess, x) if has_fma(x) else x * (excess + 1)
+
+
 def erf(x: Value) -> Value:
     """Both outer functions flatten as erf does, so the inner polynomials need little accuracy there."""
     if x.dtype is F32:
         a = abs(x)
-        return with_sign_of(x, _tanh_of_magnitude(muladd(a, polynomial(a * a, coefficients.ERF_F32), a)))
+        return with_sign_of(x, _tanh_of_magnitude(_stretched(a, polynomial(a * a, coefficients.ERF_F32))))
     a = at_most(abs(x), _ERF_SATURATES)
-    return with_sign_of(x, abs(expm1(-muladd(a, polynomial(a, coefficients.ERF_F64), a))))
+    return with_sign_of(x, abs(expm1(-_stretched(a, polynomial(a, coefficients.ERF_F64)))))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
-from ...hlo.dtypes import F32, S32
+from ...hlo.dtypes import F32, F64, S32, DType
 from ..kernel.ir import Value
 from . import coefficients
 from .coefficients import LN2
@@ -49,12 +49,12 @@ def _decompose_normal(x: Value) -> tuple[Value, Value]:
     return m, e
 
 
-def _log_near_one(m: Value) -> Value:
+def _log_near_one(m: Value, precision: DType) -> Value:
     """log(m) = 2 atanh(s), for s = f / (m + 1). As 2s = f - sf, the leading term is the exact f."""
     f = m - 1
     s = f / (m + 1)
     z = s * s
-    return muladd(s, muladd(z, polynomial(z, coefficients.LOG[m.dtype]), -f), f)
+    return muladd(s, muladd(z, polynomial(z, coefficients.LOG[precision]), -f), f)
 
 
 def _with_edges(x: Value, logarithm: Value) -> Value:
@@ -66,19 +66,25 @@ def _with_edges(x: Value, logarithm: Value) -> Value:
 
 def log(x: Value) -> Value:
     m, e = _decompose(x)
-    return _with_edges(x, muladd(e, float(LN2), _log_near_one(m)))
+    return _with_edges(x, muladd(e, float(LN2), _log_near_one(m, x.dtype)))
 
 
 def log2(x: Value) -> Value:
     m, e = _decompose(x)
-    return _with_edges(x, muladd(_log_near_one(m), float(1 / LN2), e))
+    return _with_edges(x, muladd(_log_near_one(m, x.dtype), float(1 / LN2), e))
 
 
 def log1p(x: Value) -> Value:
     total = x + 1
     m, e = _decompose_normal(total)
     lost = (x - (total - 1)) / total
-    return x.eq(0).select(x, _with_edges(total, muladd(e, float(LN2), _log_near_one(m) + lost)))
+    return x.eq(0).select(x, _with_edges(total, muladd(e, float(LN2), _log_near_one(m, x.dtype) + lost)))
+
+
+def widened_log2(x: Value) -> Value:
+    """The logarithm of an f32 as an f64, of which 30 bits are right."""
+    m, e = _decompose(x)
+    return muladd(_log_near_one(m.cast(F64), F32), float(1 / LN2), _with_edges(x, e).cast(F64))
 
 
 def extended_log(x: Value) -> tuple[Value, Value]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ...hlo.dtypes import F32, F64, U32
 from ..kernel.ir import Value
-from .exponentials import exp, extended_exp
+from .exponentials import extended_exp, narrowed_exp2
 from .formats import (
     EXPONENT_BIAS,
     MANTISSA_BITS,
@@ -19,7 +19,7 @@ from .formats import (
     smallest_normal,
     with_sign_of,
 )
-from .logarithms import extended_log, log
+from .logarithms import extended_log, widened_log2
 
 #: Each squares the error of a cube root, which starts at 3.2%.
 _NEWTON_STEPS = {F32: 3, F64: 4}
@@ -87,7 +87,7 @@ def _is_integer(magnitude: Value) -> Value:
 def _power_of_magnitude(a: Value, y: Value) -> Value:
     """The exponential magnifies the logarithm's error, so that needs more bits than the result has."""
     if a.dtype is F32:
-        return exp(log(a.cast(F64)) * y.cast(F64)).cast(F32)
+        return narrowed_exp2(widened_log2(a) * y.cast(F64))
     logarithm, logarithm_low = extended_log(a)
     product, low = exact_product(logarithm, y)
     return extended_exp(product, muladd(logarithm_low, y, low))

@@ -5,16 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ...hlo.dtypes import F32
+from ...hlo.dtypes import F32, F64
 from ..kernel.ir import Value
 from . import coefficients
 from .angles import MODERATE_ANGLE, reduce_huge, reduce_moderate
 from .coefficients import PI
-from .formats import bits_of, is_nan, muladd, nan_where, polynomial, sign_bit, with_sign_of
+from .formats import bits_of, has_fma, is_nan, muladd, nan_where, polynomial, sign_bit, with_sign_of
 
 
 def _odd_series(x: Value, square: Value, terms: Sequence[float]) -> Value:
     return muladd(x * square, polynomial(square, terms), x)
+
+
+def _small_sine(r: Value, terms: Sequence[float]) -> Value:
+    """`_odd_series` for a negative first term. Adding the constant 0 keeps the sign of sin(-0)."""
+    return muladd(r, polynomial(r * r, (0, *terms)), r)
 
 
 def _negated_if_odd(count: Value, x: Value) -> Value:
@@ -46,13 +51,14 @@ def _sine_f32(x: Value, quarters_ahead: int) -> Value:
 
     usual = _negated_if_odd(*reduce_moderate(x, PI, centred=bool(quarters_ahead)))
     (r,) = x.builder.rarely(abs(x) > MODERATE_ANGLE[F32], huge, [x], [usual])
-    return r * polynomial(r * r, (1, *coefficients.SINE_F32))
+    # Without FMA, f32's extra roundings would take the peak off 1.
+    return _small_sine(r if has_fma(x) else r.cast(F64), coefficients.SINE_F32).cast(F32)
 
 
 def _sine_f64(x: Value, quarters_ahead: int) -> Value:
     quarters, r = _quarter_turns(x)
     quarters, z = quarters + quarters_ahead, r * r
-    sine = r * polynomial(z, (1, *coefficients.SINE_F64))
+    sine = _small_sine(r, coefficients.SINE_F64)
     cosine = polynomial(z, (1, *coefficients.COSINE_F64))
     return _negated_if_odd(quarters >> 1, _is_odd(quarters).select(cosine, sine))
 
