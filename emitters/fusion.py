@@ -11,8 +11,8 @@ import numpy as np
 from ..hlo.decisions import Match, Matcher
 from ..hlo.index import Var
 from ..hlo.ir import Computation, Instruction
-from ..hlo.reads import REDUCTIONS
-from ..hlo.sites import Counters, Site, Survey, common_dims, element_count, output_site, survey
+from ..hlo.reads import REDUCTIONS, update_offset
+from ..hlo.sites import Counters, Site, Survey, common_dims, element_count, offset_in, output_site, survey
 from ..platforms.platform import Platform
 
 
@@ -64,6 +64,21 @@ class Fusion:
                 target = target.operands[0]
             updated[k] = target.attrs["number"]
         return updated
+
+    def reread_operands(self) -> list[int]:
+        """The updated operands that are also read elsewhere than where they are written, and so need a copy."""
+        if not (updated := self.updated_operands()):
+            return []
+        seeds, own = [], None
+        for operand in self.hero.operands[len(updated) :]:
+            loops = Counters().nest([element_count(operand)])
+            seeds.append((operand, Site(offset_in(loops), loops)))
+        if self.hero.opcode == "dynamic-update-slice":
+            own = update_offset(self.hero, seeds[0][1].offset)
+        found, parameters = self.survey(seeds).sites, self.body.parameters
+        return [
+            k for k in updated.values() if any(site.offset != own for site in found.get(parameters[k], ()))
+        ]
 
     def reusable_operands(self) -> dict[int, list[int]]:
         """For each output, the operands that it may overwrite: each element is read only to make its own."""

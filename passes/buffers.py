@@ -25,6 +25,8 @@ class Needs:
 
     #: Output number to the operand that the output must start as.
     updates: Mapping[int, int]
+    #: Those of them that must also stay readable as they were.
+    rereads: Sequence[int]
     #: Output number to the operands that it may overwrite.
     reuses: Mapping[int, Sequence[int]]
     workspace_bytes: Sequence[int]
@@ -216,8 +218,9 @@ class _Scope:
 
     def _fusion(self, node: Instruction, operands: list[_Buffer]) -> list[_Buffer]:
         a, needs, outputs = self.a, self.a.needs[node.name], list[_Buffer]()
+        readers = [*operands, *(operands[number] for number in needs.rereads)]
         for number in needs.updates.values():
-            outputs.append(self._private(operands[number], operands, outputs, node.operands[number].name))
+            outputs.append(self._private(operands[number], readers, outputs, node.operands[number].name))
         for k, leaf in list(enumerate(leaves(node.shape)))[len(outputs) :]:
             spare = [operands[n] for n in needs.reuses.get(k, ()) if self._is_spare(operands[n], operands)]
             own = next((x for x in spare if x in self._made and x not in outputs), None)

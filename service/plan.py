@@ -111,7 +111,7 @@ def _build(node: Instruction, fusion: Fusion, options: Options) -> Built:
         template,
         config,
         kernels,
-        Needs(fusion.updated_operands(), fusion.reusable_operands(), workspace),
+        Needs(fusion.updated_operands(), fusion.reread_operands(), fusion.reusable_operands(), workspace),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -223,7 +224,7 @@ def shape_loops(fusion: Fusion, dims: Sequence[int], seeder: Seeder) -> Shape:
         parts, indices = split_loop(loop, indices)
         loops += parts
     sizes = [loop.size for loop in loops[:1]]
-    for outer, inner in zip(loops, loops[1:], strict=False):
+    for outer, inner in itertools.pairwise(loops):
         if can_merge_loops(outer, inner, indices):
             sizes[-1] *= inner.size
         else:

@@ -209,7 +209,7 @@ class KernelBuilder(Builder):
         if (pattern := self._lane_offsets(offset)) is None:
             offsets = self.value(offset)
             if mask is None:
-                return self._read("gather", buffer, offsets.shape, offsets)
+                return self._read("gather" if offsets.shape else "load", buffer, offsets.shape, offsets)
             shape = mask.select(offsets, 0).shape
             return self._read("gather", buffer, shape, offsets, mask)
         base, distances = pattern

@@ -66,6 +66,7 @@ class Merger:
         return dependencies
 
     def _join_edges(self, heroes: bool) -> None:
+        self.cuts.clear()  # Only the last attempt says why the final fusions stay apart.
         for node in self.graph.computation.instructions:
             for reader in list(self._readers.get(node, ())):
                 producer = self._producer.get(node)
