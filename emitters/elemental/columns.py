@@ -58,7 +58,7 @@ class Columns(Template):
         if width >= _MIN_WIDTH:
             wanted = steps * width > _MIN_ELEMENTS or (few_rows and count * steps > _MIN_ELEMENTS)
         else:
-            wanted = few_rows and count * steps > 2 * _MIN_ELEMENTS and steps > _MIN_ELEMENTS // 8
+            wanted = few_rows and steps > 2 * _MIN_ELEMENTS
         if not wanted or steps < _MIN_STEPS:
             return None
         if not can_split(node):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 
 from ...hlo.dtypes import F32, F64
 from ...hlo.errors import LimitError
 from ...hlo.program import ALIGNMENT
 from ...platforms.platform import Backend, Platform
 from ..kernel.ir import AtomicAdd, Block, Buffer, For, If, Kernel, Prefetch, Store, Value
-from .primitives import PrimitivePrinter, literal, memory_type, register_type, suffix, vector_type
+from .primitives import PrimitivePrinter, memory_type, register_type, suffix, vector_type, width
 
 #: Threads in a GPU block: a multiple of every warp size, and small enough for any register count.
 BLOCK_THREADS = 128
@@ -109,29 +110,55 @@ class _FunctionPrinter(PrimitivePrinter):
         return self.emit(f"getelementptr {memory_type(buffer.dtype)}, {base}, {self.typed(offset)}")
 
     def _load(self, value: Value) -> str:
-        dtype, lanes, element = value.dtype, value.lanes, memory_type(value.dtype)
+        dtype, lanes, element = value.dtype, width(value), memory_type(value.dtype)
         kind, address = vector_type(element, lanes), self._address(value.attr, value.args[0])
-        if value.op == "load":
+        if value.op == "gather":
+            name = f"llvm.masked.gather.{suffix(element, lanes)}.v{lanes}p0"
+            raw = self.call(kind, name, *self._lane_addresses(address, value), (kind, "poison"))
+        elif lanes == value.lanes:
             raw = self.emit(f"load {kind}, {self.pointer} {address}, align {dtype.bytes}")
         else:
-            name = f"llvm.masked.gather.{suffix(element, lanes)}.v{lanes}p0"
-            raw = self.call(kind, name, *self._lane_addresses(address, lanes), (kind, "poison"))
+            raw = "poison"
+            for start, count, at in self._pieces(address, value):
+                piece = f"<{count} x {element}>"
+                loaded = self.emit(f"load {piece}, ptr {at}, align {dtype.bytes}")
+                picks = (lanes + k - start if k >= start else k for k in range(start + count))
+                raw = self.shuffle(
+                    kind, raw, self.shuffle(piece, loaded, "poison", range(count), lanes), picks, lanes
+                )
         return raw if dtype in (F32, F64) else self.from_bits(raw, dtype, lanes)
 
-    def _lane_addresses(self, address: str, lanes: int) -> tuple[tuple[str, str], tuple[str, str]]:
-        return (f"<{lanes} x ptr>", address), (f"<{lanes} x i1>", literal("i1", "true", lanes))
+    def _pieces(self, address: str, value: Value) -> Iterator[tuple[int, int, str]]:
+        """(first lane, lanes, address) of powers of two that add up to a vector without its padding."""
+        start = 0
+        while rest := value.lanes - start:
+            count = 1 << rest.bit_length() - 1
+            yield (
+                start,
+                count,
+                self.emit(f"getelementptr {memory_type(value.dtype)}, ptr {address}, i64 {start}"),
+            )
+            start += count
+
+    def _lane_addresses(self, address: str, value: Value) -> tuple[tuple[str, str], tuple[str, str]]:
+        mask = ", ".join(f"i1 {int(k < value.lanes)}" for k in range(width(value)))
+        return (f"<{width(value)} x ptr>", address), (f"<{width(value)} x i1>", f"<{mask}>")
 
     def _store(self, store: Store) -> None:
         assert store.mask is None, "only Triton blocks are stored under a mask"
-        dtype, lanes, element = store.value.dtype, store.value.lanes, memory_type(store.value.dtype)
-        raw = self.operand(store.value)
+        value, dtype = store.value, store.value.dtype
+        lanes, element, raw = width(value), memory_type(dtype), self.operand(value)
         raw = raw if dtype in (F32, F64) else self.to_bits(raw, dtype, lanes)
         kind, address = vector_type(element, lanes), self._address(store.buffer, store.offset)
         if store.offset.shape:
             name = f"llvm.masked.scatter.{suffix(element, lanes)}.v{lanes}p0"
-            self.call("void", name, (kind, raw), *self._lane_addresses(address, lanes))
-        else:
+            self.call("void", name, (kind, raw), *self._lane_addresses(address, value))
+        elif lanes == value.lanes:
             self.lines.append(f"  store {kind} {raw}, {self.pointer} {address}, align {dtype.bytes}")
+        else:
+            for start, count, at in self._pieces(address, value):
+                piece = self.shuffle(kind, raw, "poison", range(start, start + count), count)
+                self.lines.append(f"  store <{count} x {element}> {piece}, ptr {at}, align {dtype.bytes}")
 
     def _atomic_add(self, atomic: AtomicAdd) -> None:
         op, address = (

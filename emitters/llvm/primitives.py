@@ -2,14 +2,16 @@
 
 In registers a pred is an i1, an f16 is its bits, and a bf16 is the f32 of the same value. LLVM's own
 narrow floats are avoided, because it converts them by calling helpers that a JIT does not have.
+A vector is padded to a power of two, because LLVM carries any other between blocks as scalars.
 """
 
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterable
 
 from ...hlo.dtypes import BF16, F16, F32, F64, PRED, DType
-from ...platforms.platform import Feature, Platform
+from ...platforms.platform import Backend, Feature, Platform
 from ..kernel.ir import Value
 
 _FLOAT_INTRINSICS = {
@@ -33,8 +35,13 @@ def vector_type(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes > 1 else element
 
 
+def width(value: Value) -> int:
+    """Its lanes and their padding."""
+    return 1 << (value.lanes - 1).bit_length()
+
+
 def register_type(value: Value) -> str:
-    return vector_type(element_type(value.dtype), value.lanes)
+    return vector_type(element_type(value.dtype), width(value))
 
 
 def suffix(element: str, lanes: int) -> str:
@@ -85,11 +92,11 @@ class PrimitivePrinter:
 
     def operand(self, value: Value, lanes: int | None = None) -> str:
         """A value's name, spread over `lanes` if it is a scalar."""
-        lanes = value.lanes if lanes is None else lanes
+        lanes = width(value) if lanes is None else lanes
         element = element_type(value.dtype)
         if value.op == "const":
             return literal(element, _constant(value), lanes)
-        if value.lanes == lanes:
+        if width(value) == lanes:
             return self.names[value]
         one = self.emit(f"insertelement <1 x {element}> poison, {element} {self.names[value]}, i32 0")
         return self.emit(
@@ -99,15 +106,31 @@ class PrimitivePrinter:
     def typed(self, value: Value) -> str:
         return f"{register_type(value)} {self.operand(value)}"
 
+    def shuffle(self, kind: str, first: str, second: str, picks: Iterable[int], lanes: int) -> str:
+        """Pads the result with poison up to `lanes`."""
+        listed = [f"i32 {k}" for k in picks]
+        mask = ", ".join(listed + ["i32 poison"] * (lanes - len(listed)))
+        return self.emit(f"shufflevector {kind} {first}, {kind} {second}, <{lanes} x i32> <{mask}>")
+
+    def _padded_with_first(self, value: Value) -> str:
+        """For the few instructions whose padding matters."""
+        if value.lanes == width(value):
+            return self.operand(value)
+        picks = (k * (k < value.lanes) for k in range(width(value)))
+        return self.shuffle(register_type(value), self.operand(value), "poison", picks, width(value))
+
     def compute(self, value: Value) -> str:
         """Prints a value that touches no memory, and gives its name."""
-        op, lanes, args = value.op, value.lanes, value.args
+        op, lanes, args = value.op, width(value), value.args
         if op == "table":
-            return f"<{', '.join(f'{element_type(value.dtype)} {k}' for k in value.attr)}>"
+            entries = (*value.attr, *[0] * (lanes - value.lanes))
+            return f"<{', '.join(f'{element_type(value.dtype)} {k}' for k in entries)}>"
         if op in ("splat", "pin"):
             return self.operand(args[0], lanes)
         if op in ("shuffle", "extract", "stack", "any"):
             return self._across_lanes(value)
+        if op == "cast" and value.dtype is BF16:
+            return self._round_to_bf16(args[0])
         if op == "cast":
             return self._cast(self.operand(args[0]), args[0].dtype, value.dtype, lanes)
         if op == "bitcast":
@@ -118,6 +141,8 @@ class PrimitivePrinter:
             if_true, if_false = self.operand(args[1], lanes), self.operand(args[2], lanes)
             return self.emit(f"select {self.typed(args[0])}, {kind} {if_true}, {kind} {if_false}")
         dtype, operands = args[0].dtype, [self.operand(arg, lanes) for arg in args]
+        if op in ("div", "rem") and dtype.is_integer and args[1].shape:
+            operands = [self._padded_with_first(x) if x.shape else self.operand(x, lanes) for x in args]
         assert dtype not in (F16, BF16), f"{op} of {dtype}: narrow floats are computed in f32"
         return (self._float if dtype.is_float else self._integer)(op, dtype, lanes, operands)
 
@@ -126,12 +151,12 @@ class PrimitivePrinter:
         if value.op == "extract":
             return self.emit(f"extractelement {self.typed(first)}, i32 {value.attr}")
         if value.op == "any":
-            vector = register_type(first), self.operand(first)
-            return self.call("i1", f"llvm.vector.reduce.or.v{first.lanes}i1", vector)
+            vector = register_type(first), self._padded_with_first(first)
+            return self.call("i1", f"llvm.vector.reduce.or.v{width(first)}i1", vector)
         if value.op == "shuffle":
-            second = self.typed(value.args[1]) if len(value.args) > 1 else f"{register_type(first)} poison"
-            picks = ", ".join(f"i32 {k}" for k in value.attr)
-            return self.emit(f"shufflevector {self.typed(first)}, {second}, <{value.lanes} x i32> <{picks}>")
+            second = self.operand(value.args[1]) if len(value.args) > 1 else "poison"
+            picks = (k // first.lanes * width(first) + k % first.lanes for k in value.attr)
+            return self.shuffle(register_type(first), self.operand(first), second, picks, width(value))
         result = "poison"
         for k, arg in enumerate(value.args):
             result = self.emit(f"insertelement {register_type(value)} {result}, {self.typed(arg)}, i32 {k}")
@@ -200,8 +225,6 @@ class PrimitivePrinter:
     def _cast(self, x: str, source: DType, target: DType, lanes: int) -> str:
         if source is BF16:
             return x
-        if target is BF16:
-            return self._round_to_bf16(x, lanes)
         if source is F16:
             return self._convert(
                 "fpext", self._convert("bitcast", x, "i16", "half", lanes), "half", "float", lanes
@@ -221,11 +244,23 @@ class PrimitivePrinter:
             op = "sext" if source.is_signed else "zext"
         return self._convert(op, x, element_type(source), element_type(target), lanes)
 
-    def _round_to_bf16(self, x: str, lanes: int) -> str:
+    def _round_to_bf16(self, value: Value) -> str:
+        x, lanes = self.operand(value), width(value)
         words, bits = vector_type("i32", lanes), self.to_bits(x, F32, lanes)
         odd = self._with("and", self._with("lshr", bits, 16, lanes), 1, lanes)
         rounded = self.emit(f"add {words} {self._with('add', bits, 0x7FFF, lanes)}, {odd}")
-        is_nan = self.emit(f"fcmp uno {vector_type('float', lanes)} {x}, zeroinitializer")
-        quiet = self._with("or", bits, 0x400000, lanes)
-        chosen = self.emit(f"select {vector_type('i1', lanes)} {is_nan}, {words} {quiet}, {words} {rounded}")
-        return self.from_bits(self._with("and", chosen, -0x10000, lanes), F32, lanes)
+        if self.platform.backend is not Backend.HOST or not _is_bf16_arithmetic(value):
+            is_nan = self.emit(f"fcmp uno {vector_type('float', lanes)} {x}, zeroinitializer")
+            quiet = self._with("or", bits, 0x400000, lanes)
+            rounded = self.emit(
+                f"select {vector_type('i1', lanes)} {is_nan}, {words} {quiet}, {words} {rounded}"
+            )
+        return self.from_bits(self._with("and", rounded, -0x10000, lanes), F32, lanes)
+
+
+def _is_bf16_arithmetic(value: Value) -> bool:
+    """On x86 its NaN is an operand's or the default one, whose low bits are clear and survive rounding."""
+    return value.op in ("add", "sub", "mul", "div", "sqrt") and all(
+        x.attr & 0xFFFF == 0 if x.op == "const" else x.op == "cast" and x.args[0].dtype is BF16
+        for x in value.args
+    )

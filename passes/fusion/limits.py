@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from ...hlo.cost import element_cost, step_cost
 from ...hlo.decisions import Refusal
@@ -11,7 +12,7 @@ from ...hlo.ir import Instruction
 from ...hlo.reads import MOVES, REDUCTIONS, step_count
 from ...hlo.sites import Site
 from ...platforms.platform import Platform
-from .refusals import Illegal, OverLimit, TooFewRows
+from .refusals import OverLimit, TooFewRows
 
 #: Sites of one computing instruction in one fusion. Unbounded, a chain of stencils grows exponentially.
 MAX_COPIES = 4
@@ -49,15 +50,18 @@ def check_copies(node: Instruction, sites: Collection[Site]) -> Refusal | None:
     return None
 
 
-def check_stage(
-    node: Instruction, sites: Collection[Site], elements: int, in_template: bool, platform: Platform
-) -> Refusal | None:
-    """Whether a reduction may run inside a fusion that gives `elements` results."""
-    if in_template:
-        return Illegal.REDUCTION_IN_TEMPLATE
-    for site in sites:
-        rows = math.prod(loop.size for loop in site.loops)
-        work = max(elements, rows * step_count(node))
-        if rows < min(platform.parallel_tasks, elements) and work > SERIAL_ELEMENTS:
-            return TooFewRows(rows, platform.parallel_tasks)
-    return None
+@dataclass(frozen=True, slots=True)
+class Parallelism:
+    """Tasks can share out only the loops around every stage and every output."""
+
+    rows: int
+    #: Iterations of the deepest loop nest.
+    work: int
+
+    def with_stage(self, node: Instruction, sites: Collection[Site]) -> Parallelism:
+        counts = [math.prod(loop.size for loop in site.loops) for site in sites]
+        return Parallelism(min(self.rows, *counts), max(self.work, max(counts) * step_count(node)))
+
+    def check(self, platform: Platform) -> Refusal | None:
+        too_few = self.rows < platform.parallel_tasks and self.work > SERIAL_ELEMENTS * self.rows
+        return TooFewRows(self.rows, platform.parallel_tasks) if too_few else None

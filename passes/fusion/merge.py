@@ -171,14 +171,16 @@ class Merger:
 
     def _limits(self, group: Group, sites: dict[Instruction, list[Site]]) -> Iterator[Refusal | None]:
         inner = {node: sites[node] for node in group.nodes if node in sites and node not in group.heroes}
-        elements, stages = max(map(element_count, group.outputs)), 0
+        counts, stages = list(map(element_count, group.outputs)), 0
+        parallelism = limits.Parallelism(min(counts), max(counts))
         for node, found in inner.items():
             yield limits.check_copies(node, found)
             if node.opcode in REDUCTIONS:
-                stages += 1
-                yield limits.check_stage(node, found, elements, bool(group.heroes), self.graph.platform)
+                stages, parallelism = stages + 1, parallelism.with_stage(node, found)
+                yield Illegal.REDUCTION_IN_TEMPLATE if group.heroes else None
             if node.opcode == "concatenate" and len(node.operands) > limits.MAX_FUSED_OPERANDS:
                 yield OverLimit("pieces of its user", len(node.operands), limits.MAX_FUSED_OPERANDS)
+        yield parallelism.check(self.graph.platform)
         if stages > limits.MAX_STAGES:
             yield OverLimit("stages in one kernel", stages, limits.MAX_STAGES)
         code = sum(limits.code_size(node, len(found)) for node, found in inner.items())

@@ -14,7 +14,7 @@ from ...platforms.platform import Platform
 from ..control_flow import rebuild_executed
 from .graph import Graph, Group, is_variadic
 from .merge import Merger
-from .place import Placer
+from .place import place
 from .refusals import Illegal, IsHero
 
 
@@ -69,7 +69,7 @@ def _with_elements(computation: Computation) -> Computation:
 
 
 def _outline(graph: Graph, names: Iterator[str], cuts: dict[str, list[CutEdge]]) -> Computation:
-    placer = Placer(graph)
+    placer = place(graph)
     merger = Merger(graph, placer.groups)
     new: dict[Instruction, Instruction] = {}
     order: list[Instruction] = []

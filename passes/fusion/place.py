@@ -7,6 +7,7 @@ y = divide(e, broadcast(s))    a result: the root of the group
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from ...hlo.cost import element_cost
@@ -37,13 +38,17 @@ class Recipe:
 class _Load:
     """What a group holds so far."""
 
+    parallelism: limits.Parallelism
     code: float = 0
     stages: int = 0
+    #: What had to be stored ahead of an update in place, because it reads the buffer that is updated.
+    staged_bytes: int = 0
 
 
 class Placer:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, staged: Container[Instruction] = ()) -> None:
+        """`staged` are updates to compute in full before any is written in place."""
+        self.graph, self._staged = graph, staged
         self.groups: list[Group] = []
         self.cuts: list[Cut] = []
         self._sites: dict[Instruction, Sites] = {}
@@ -58,6 +63,16 @@ class Placer:
             if not is_structure(node) and node.opcode != "get-tuple-element":
                 self._place(node)
         self.groups.reverse()
+
+    def better_staged(self) -> set[Instruction]:
+        """The updates that take less memory than what was stored in their stead, as with a stencil."""
+        found: set[Instruction] = set()
+        for group, load in self._loads.items():
+            for hero, match in group.heroes.items():
+                updates = hero.operands[match.in_place :]
+                if load.staged_bytes > sum(map(byte_count, updates)):
+                    found.update(x for x in updates if element_count(x) > 1)
+        return found
 
     def _recipe(self, node: Instruction) -> Recipe:
         cost, sources, count = element_cost(node), {}, element_count(node)
@@ -112,7 +127,8 @@ class Placer:
         group.nodes.update(dict.fromkeys([*results, node]))
         load = self._loads[group]
         load.code += limits.code_size(node, len(sites))
-        load.stages += node.opcode in REDUCTIONS
+        if node.opcode in REDUCTIONS and sites:
+            load.stages, load.parallelism = load.stages + 1, load.parallelism.with_stage(node, sites)
         for site in sites:
             for read, operand_site in operand_sites(node, site, self.graph.counters):
                 self._sites.setdefault(read.operand, {}).setdefault(group, {})[operand_site] = None
@@ -123,7 +139,7 @@ class Placer:
     def _start_group(self, node: Instruction, results: list[Instruction]) -> None:
         graph, group = self.graph, Group({}, list(results))
         self.groups.append(group)
-        self._loads[group] = _Load()
+        self._loads[group] = _Load(limits.Parallelism(element_count(node), element_count(node)))
         if (match := graph.heroes.get(node)) is None:
             loops = graph.counters.nest(result_dims(node))
             self._inline(node, results, group, {Site(offset_in(loops), loops): None})
@@ -144,6 +160,8 @@ class Placer:
     def _why_store(self, node: Instruction, sites: Sites) -> Refusal | None:
         if node.opcode == "constant":
             return None
+        if node in self._staged:
+            return Illegal.READS_UPDATED_BUFFER
         if node in self.graph.heroes:
             return IsHero(self.graph.heroes[node].template)
         for group, found in sites.items():
@@ -168,14 +186,16 @@ class Placer:
         if node.opcode in REDUCTIONS:
             if load.stages >= limits.MAX_STAGES:
                 return OverLimit("stages in one kernel", load.stages + 1, limits.MAX_STAGES)
-            elements = element_count(group.outputs[0])
-            if reason := limits.check_stage(node, sites, elements, bool(group.heroes), graph.platform):
+            if group.heroes:
+                return Illegal.REDUCTION_IN_TEMPLATE
+            if reason := load.parallelism.with_stage(node, sites).check(graph.platform):
                 return reason
         if group in self._overwritten and node.opcode != "reshape":
             buffers, own = self._overwritten[group]
             for site in sites:
                 for read, _ in operand_sites(node, site, graph.counters):
                     if base_of(read.operand) in buffers and read.offset != own:
+                        load.staged_bytes += byte_count(node)
                         return Illegal.READS_UPDATED_BUFFER
         return None
 
@@ -214,3 +234,8 @@ class Placer:
         if (match := graph.heroes.get(node)) is None or match.in_place or node in graph.pinned:
             return False
         return element_count(node) == count and len(set(graph.users[node])) == 1
+
+
+def place(graph: Graph) -> Placer:
+    placer = Placer(graph)
+    return Placer(graph, staged) if (staged := placer.better_staged()) else placer

@@ -71,7 +71,7 @@ class TooFewRows(Refusal):
     needed: int
 
     def __str__(self) -> str:
-        return f"as a stage it would leave {self.rows} rows to share out, and the machine needs {self.needed}"
+        return f"one kernel would have only {self.rows} long rows to share out, and the machine needs {self.needed}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -78,6 +78,26 @@ def scatter_of_one_window(node: Instruction, b: Builder) -> Instruction | None:
     return b.nest(node.shape, results)
 
 
+@RULES.on("scatter")
+def scatter_of_one_element_per_batch(node: Instruction, b: Builder) -> Instruction | None:
+    """-> select(iota == index, combine(x, update), x), which fuses, where x is a broadcast that would
+    otherwise be written out. No two updates can meet, and an index out of range matches nothing."""
+    if len(node.operands) != 3 or not is_liftable(node.attrs["to_apply"]):
+        return None
+    x, indices, updates = node.operands
+    batching, indexed_axes = node.ints("input_batching_dims"), node.ints("scatter_dims_to_operand_dims")
+    paired, batch = node.ints("scatter_indices_batching_dims"), [x.dims[axis] for axis in batching]
+    if x.opcode != "broadcast" or len(indexed_axes) != 1 or len(batching) + 1 != len(x.dims):
+        return None
+    in_order = list(batching) == sorted(batching) and list(paired) == sorted(paired)
+    one_each = indices.array.size == updates.array.size == math.prod(batch)
+    if not in_order or not one_each or x.dims[indexed_axes[0]] > indices.dtype.max:
+        return None
+    index, update = (b.broadcast(b.reshape(y, batch), x.dims, batching) for y in (indices, updates))
+    is_hit = b.compare("EQ", b.iota(indices.dtype, x.dims, indexed_axes[0]), index)
+    return b.elementwise("select", is_hit, lift(b, node.attrs["to_apply"], [x, update]), x)
+
+
 def _single_start(
     b: Builder, indices: Instruction, axes: Sequence[int], rank: int
 ) -> list[Instruction] | None:
