@@ -1,0 +1,137 @@
+"""The arguments that every command that compiles has in common."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from ..autotune.selection import EVERYWHERE
+from ..hlo.errors import InputError
+from ..hlo.ir import Module
+from ..platforms.options import Options
+from ..platforms.platform import Platform
+from ..service import front
+from ..service.plan import platform_for
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
+
+_SWITCHES = {"on": True, "off": False}
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A module's file, and how to compile it."""
+
+    file: str
+    target: str
+    #: The keyword arguments of `hlofuse.compile`.
+    options: dict[str, Any]
+    platform: Platform
+
+    def read_module(self) -> Module:
+        if self.file != "-":
+            return front.load(self.file)
+        if sys.stdin is None:
+            raise InputError("standard input is closed")
+        try:
+            data = sys.stdin.buffer.read()
+        except OSError as error:
+            raise InputError(f"cannot read standard input: {error.strerror}") from None
+        return front.parse(data, "<stdin>")
+
+
+def _request(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="HLO text, or - for standard input.")],
+    target: Annotated[
+        str, typer.Option("--target", metavar="TARGET", help="A name from `hlofuse targets`.")
+    ] = "auto",
+    opt_level: Annotated[
+        int | None,
+        typer.Option(
+            "-O",
+            "--opt-level",
+            metavar="N",
+            help="0: a kernel per op. 1: elementwise and reduction fusion. 2, the default: all fusion.",
+        ),
+    ] = None,
+    features: Annotated[
+        list[str] | None,
+        typer.Option("--feature", metavar="NAME=on|off", help="Override a feature flag. Repeatable."),
+    ] = None,
+    configs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--config",
+            metavar="[FUSION:]KEY=N",
+            help="Pin a config key, in one fusion or wherever it applies. Repeatable.",
+        ),
+    ] = None,
+    matmul_precision: Annotated[
+        str | None,
+        typer.Option("--matmul-precision", metavar="default|highest", help="With highest, no dot uses TF32."),
+    ] = None,
+    threads: Annotated[
+        int | None,
+        typer.Option("--threads", metavar="N", help="Host threads. By default, one for each usable core."),
+    ] = None,
+    simulate: Annotated[
+        bool, typer.Option("--simulate", help="Run a GPU target's kernels on the host. Not supported yet.")
+    ] = False,
+) -> Request:
+    options = {
+        "opt_level": opt_level,
+        "features": _parse_features(features or ()),
+        "configs": _parse_configs(configs or ()),
+        "matmul_precision": matmul_precision,
+        "threads": threads,
+        "simulate": simulate,
+    }
+    return Request(file, target, options, platform_for(target, Options.of(options)))
+
+
+def _parse_features(settings: Sequence[str]) -> dict[str, bool]:
+    features = {}
+    for setting in settings:
+        name, _, switch = setting.partition("=")
+        if switch not in _SWITCHES:
+            raise InputError(f"--feature takes NAME=on or NAME=off, not {setting!r}")
+        features[name] = _SWITCHES[switch]
+    return features
+
+
+def _parse_configs(settings: Sequence[str]) -> dict[str, dict[str, int]]:
+    configs: dict[str, dict[str, int]] = {}
+    for setting in settings:
+        place, _, value = setting.partition("=")
+        fusion, _, key = place.rpartition(":")
+        try:
+            number = int(value)
+        except ValueError:
+            raise InputError(
+                f"--config takes KEY=N or FUSION:KEY=N, not {setting!r}",
+                hint="`hlofuse explain` lists each fusion's keys",
+            ) from None
+        configs.setdefault(fusion.removeprefix("%") or EVERYWHERE, {})[key] = number
+    return configs
+
+
+def with_compile_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the parameters of `_request` in place of a command's first one, a `Request`."""
+    shared = inspect.signature(_request, eval_str=True).parameters
+    _, *own = inspect.signature(command, eval_str=True).parameters.values()
+
+    @functools.wraps(command)
+    def with_flags(**given: Any) -> None:
+        request = _request(**{name: given.pop(name) for name in shared})
+        command(request, **given)
+
+    parameters = [x.replace(kind=inspect.Parameter.KEYWORD_ONLY) for x in (*own, *shared.values())]
+    with_flags.__dict__["__signature__"] = inspect.Signature(parameters)
+    with_flags.__annotations__ = {x.name: x.annotation for x in parameters}
+    return with_flags
