@@ -13,8 +13,9 @@ from .elemental.transpose import Transpose
 from .elemental.update import Update
 from .fusion import Fusion
 from .template import Template
+from .triton.gemm import TritonGemm
 
-TEMPLATES: tuple[Template, ...] = (Update(), Scan(), Gemm(), Columns(), Transpose(), Rows())
+TEMPLATES: tuple[Template, ...] = (Update(), Scan(), Gemm(), TritonGemm(), Columns(), Transpose(), Rows())
 
 
 def matcher(platform: Platform) -> Matcher:

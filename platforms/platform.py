@@ -17,6 +17,8 @@ class Feature(Flag):
     FMA = auto()
     #: The hardware converts between f16 and f32.
     F16_CONVERT = auto()
+    #: The card has tensor cores or matrix cores that Triton can use.
+    MATRIX_UNITS = auto()
 
     @property
     def label(self) -> str:

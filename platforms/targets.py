@@ -27,11 +27,11 @@ def _cuda(arch: str, shared_kib: int, tflops: float, gigabytes_per_s: int, featu
 
 def _rocm(arch: str, shared_kib: int, tflops: float, gigabytes_per_s: int) -> Platform:
     roofline = Roofline(tflops * 500, gigabytes_per_s, 3 * gigabytes_per_s, 4 << 20, launch_ns=3000)
-    features = _VECTOR | Feature.TRITON_GEMM
+    features = _VECTOR | Feature.TRITON_GEMM | Feature.MATRIX_UNITS
     return Platform(f"rocm:{arch}", Backend.AMDGPU, arch, "", features, roofline, 0, 0, 64, shared_kib << 10)
 
 
-_AMPERE = Feature.SPARSE_DOT | Feature.TF32
+_AMPERE = Feature.SPARSE_DOT | Feature.TF32 | Feature.MATRIX_UNITS
 TARGETS: dict[str, Platform] = {
     target.name: target
     for target in (
@@ -73,7 +73,7 @@ _NEEDS = {
     "cpu:generic": (),
 }
 #: Flags that only state a fact of the hardware, so that turning one on cannot supply it.
-_HARDWARE = Feature.FMA | Feature.F16_CONVERT | Feature.TF32
+_HARDWARE = Feature.FMA | Feature.F16_CONVERT | Feature.TF32 | Feature.MATRIX_UNITS
 
 
 @functools.cache

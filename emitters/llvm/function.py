@@ -20,6 +20,13 @@ _THREAD_IDS = {
 }
 #: The most blocks in a launch: CUDA counts blocks in 31 bits, and HIP counts threads in 32.
 _MAX_BLOCKS = {Backend.NVPTX: (1 << 31) - 1, Backend.AMDGPU: (1 << 32) // BLOCK_THREADS - 1}
+#: Only this card's threads share a buffer. AMDGPU makes a compare-and-swap loop of a float add unless it
+#: is also told that the buffer is ordinary device memory.
+_ATOMIC_ORDER = {
+    Backend.HOST: "monotonic",
+    Backend.NVPTX: 'syncscope("device") monotonic',
+    Backend.AMDGPU: 'syncscope("agent") monotonic, !amdgpu.no.fine.grained.memory !{}',
+}
 
 
 def scratch_offsets(kernel: Kernel) -> list[int]:
@@ -59,6 +66,8 @@ class _FunctionPrinter(PrimitivePrinter):
         signature = "".join(f"ptr {p}, " for p in parameters)
         if self.kernel.tasks > 1:
             signature, self.names[self.kernel.task] = "ptr %arguments, i64 %task, ", "%task"
+            if self.kernel.task.dtype.bits == 32:  # A GPU's schedule, run here to check it.
+                self.names[self.kernel.task] = self.emit("trunc i64 %task to i32")
             for k, parameter in enumerate(parameters):
                 slot = self.emit(f"getelementptr ptr, ptr %arguments, i64 {k}")
                 self.lines.append(f"  {parameter} = load ptr, ptr {slot}")
@@ -161,11 +170,9 @@ class _FunctionPrinter(PrimitivePrinter):
                 self.lines.append(f"  store <{count} x {element}> {piece}, ptr {at}, align {dtype.bytes}")
 
     def _atomic_add(self, atomic: AtomicAdd) -> None:
-        op, address = (
-            "fadd" if atomic.value.dtype.is_float else "add",
-            self._address(atomic.buffer, atomic.offset),
-        )
-        self.emit(f"atomicrmw {op} {self.pointer} {address}, {self.typed(atomic.value)} monotonic")
+        op = "fadd" if atomic.value.dtype.is_float else "add"
+        operands = f"{self.pointer} {self._address(atomic.buffer, atomic.offset)}, {self.typed(atomic.value)}"
+        self.emit(f"atomicrmw {op} {operands} {_ATOMIC_ORDER[self.platform.backend]}")
 
     def _phi(self, value: Value, *incoming: tuple[str, str]) -> str:
         edges = ", ".join(f"[ {x}, %{label} ]" for x, label in incoming)

@@ -1,0 +1,1 @@
+"""Builds GPU binaries, with no GPU, CUDA install or C compiler."""
