@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import re
 from pathlib import Path
@@ -49,7 +50,9 @@ def test_training_on_hlofuse_learns_its_batch():
     assert losses[0] > 0.8 * guessing and losses[-1] < 0.3 * guessing
 
 
-def test_the_main_job_checks_times_and_builds(capsys):
+def test_the_main_job_checks_times_and_builds(monkeypatch, capsys):
+    # Each dot takes Triton a while, and the readout has enough of them.
+    monkeypatch.setattr(train, "TINY", dataclasses.replace(transformer.TINY, layers=0))
     assert train.main(["--tiny"]) == 0
     printed = capsys.readouterr().out
     for side in ("XLA:CPU", "hlofuse"):
