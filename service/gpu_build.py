@@ -84,7 +84,8 @@ def gpu_stages(plan: Plan) -> Mapping[str, Makers]:
                 fusions[symbol] = run.fusion
                 jobs.append(kernel_job(symbol, built, plan.platform))
     jobs.sort(key=lambda job: isinstance(job, LlvmJob))
-    binaries = run_jobs(jobs, plan.options.threads)
-    for symbol, fusion in fusions.items():
-        _check_shared_memory(plan, fusion, binaries[symbol].shared_bytes)
-    return {job.symbol: _makers(job, binaries[job.symbol]) for job in jobs}
+    stages = {}
+    for job, binary in zip(jobs, run_jobs(jobs, plan.options.threads), strict=True):
+        _check_shared_memory(plan, fusions[job.symbol], binary.shared_bytes)
+        stages[job.symbol] = _makers(job, binary)
+    return stages

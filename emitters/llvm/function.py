@@ -21,11 +21,12 @@ _THREAD_IDS = {
 #: The most blocks in a launch: CUDA counts blocks in 31 bits, and HIP counts threads in 32.
 _MAX_BLOCKS = {Backend.NVPTX: (1 << 31) - 1, Backend.AMDGPU: (1 << 32) // BLOCK_THREADS - 1}
 #: Only this card's threads share a buffer. AMDGPU makes a compare-and-swap loop of a float add unless it
-#: is also told that the buffer is ordinary device memory.
+#: is also told that the buffer is ordinary device memory, and that denormals may flush, as NVIDIA's do.
 _ATOMIC_ORDER = {
     Backend.HOST: "monotonic",
     Backend.NVPTX: 'syncscope("device") monotonic',
-    Backend.AMDGPU: 'syncscope("agent") monotonic, !amdgpu.no.fine.grained.memory !{}',
+    Backend.AMDGPU: 'syncscope("agent") monotonic, '
+    "!amdgpu.no.fine.grained.memory !{}, !amdgpu.ignore.denormal.mode !{}",
 }
 
 

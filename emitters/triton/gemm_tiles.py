@@ -26,8 +26,8 @@ _DEPTH_BYTES = 128
 _USUAL_ACCUMULATORS, _MAX_ACCUMULATORS = 64, 256
 #: Threads in a program, on every card; and pipeline stages, past which no latency is left to hide.
 _MAX_THREADS, _MAX_STAGES = 1024, 8
-#: A split of k shallower than this does not repay its trip through the workspace.
-_MIN_SPLIT_DEPTH = 512
+#: Fewer splits of k than this, or shallower ones, do not repay a second launch and the workspace.
+_MIN_SPLITS, _MIN_SPLIT_DEPTH = 4, 512
 #: Triton pads blocks in shared memory against bank conflicts, by up to 4% on gfx950, and adds barriers.
 _PADDING = 1 + 1 / 16
 #: The algorithms that ask for no more of an f32 operand than TF32 keeps.
@@ -117,13 +117,14 @@ def gemm_configs(fusion: Fusion, dtype: DType) -> Iterator[Config]:
 
     def config(block: tuple[int, int], depth: int, stages: int) -> Config:
         warps = block[0] * block[1] // _USUAL_ACCUMULATORS // platform.subgroup_size
+        splits = min(wanted // programs(block), k // _MIN_SPLIT_DEPTH)
         return {
             "block_m": block[0],
             "block_n": block[1],
             "block_k": depth,
             "num_warps": max(warps, 4 if max(block) >= _SMALL_BLOCK else 2),
             "num_stages": stages,
-            "split_k": max(1, min(wanted // programs(block), k // _MIN_SPLIT_DEPTH)),
+            "split_k": splits if splits >= _MIN_SPLITS else 1,
         }
 
     ordered = sorted(blocks, key=lambda block: programs(block) < wanted and max(block) > _SMALL_BLOCK)

@@ -128,9 +128,8 @@ class _Printer:
         self._users = _live_users(kernel)
         #: A name, or the expression of a value that is written where it is used.
         self._texts: dict[Value, str] = {kernel.task: "program"}
-        #: The values whose text needs parentheses as an operand, and those that are loop counters.
+        #: The values whose text needs parentheses as an operand.
         self._infix: set[Value] = set()
-        self._counters: set[Value] = set()
         self._serials, self._depth = Counter[str](), 1
         # An output may overwrite an operand of another output, whose elements other threads may hold.
         self._needs_barrier = sum(isinstance(x, Store) for x in self._users) > 1
@@ -205,8 +204,6 @@ class _Printer:
         if op in ("cast", "bitcast"):
             x = args[0]
             how = ", bitcast=True" if op == "bitcast" and (dtype.is_float or x.dtype.is_float) else ""
-            if x in self._counters:  # Triton's interpreter makes it a Python int, which has no methods.
-                return f"tl.cast({self._texts[x]}, {type_name(dtype)}{how})"
             return f"{self._operand(x, typed=True)}.to({type_name(dtype)}{how})"
         if op == "pin":
             return self._operand(args[0], typed=True)
@@ -246,7 +243,6 @@ class _Printer:
         self._assign(names, loop.initial)
         self._texts.update(zip(itertools.chain(loop.carried, loop.results), names * 2, strict=True))
         self._texts[loop.counter] = counter = self._fresh("i")
-        self._counters.add(loop.counter)
         header = f"for {counter} in range({self._text(loop.start)}, {self._text(loop.stop)}):"
         self._nested(header, loop.body, names, loop.updated)
 

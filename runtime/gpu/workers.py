@@ -54,8 +54,8 @@ class _Worker:
         assert self._process.stdin and self._process.stdout
         self._jobs, self.answers = self._process.stdin, self._process.stdout
 
-    def send(self, job: Job) -> None:
-        self.job = job
+    def send(self, number: int, job: Job) -> None:
+        self.number, self._job = number, job
         with contextlib.suppress(BrokenPipeError):  # `receive` reports a worker that has died.
             pickle.dump(job, self._jobs)
             self._jobs.flush()
@@ -68,7 +68,7 @@ class _Worker:
             status, log = self._process.wait(), self._log.read_text(errors="replace")
             answer = DeviceError(f"the compiler's process ended with status {status}: {last_words(log)}")
         if isinstance(answer, Error):
-            what = f"cannot build {self.job.symbol} for {self.job.platform.name}"
+            what = f"cannot build {self._job.symbol} for {self._job.platform.name}"
             raise type(answer)(f"{what}: {answer.message}", hint=answer.hint) from None
         return answer
 
@@ -80,10 +80,10 @@ class _Worker:
             self._jobs.close()
 
 
-def run_jobs(jobs: Sequence[Job], processes: int) -> dict[str, Binary]:
-    """The binaries by symbol. Jobs start in order, so the slow ones should come first."""
+def run_jobs(jobs: Sequence[Job], processes: int) -> list[Binary]:
+    """Each job's binary. Jobs start in order, so the slow ones should come first."""
     triton_folder()
-    waiting, binaries = list(reversed(jobs)), {}
+    waiting, binaries = list(enumerate(jobs))[::-1], dict[int, Binary]()
     try:
         with contextlib.ExitStack() as stack:
             scratch = tempfile.TemporaryDirectory(prefix="hlofuse-", ignore_cleanup_errors=True)
@@ -93,16 +93,16 @@ def run_jobs(jobs: Sequence[Job], processes: int) -> dict[str, Binary]:
                 for k in range(min(processes, len(jobs), _MAX_WORKERS))
             ]
             for worker in workers:
-                worker.send(waiting.pop())
+                worker.send(*waiting.pop())
                 busy.register(worker.answers, selectors.EVENT_READ, worker)
             while busy.get_map():
                 for key, _ in busy.select():
                     worker = key.data
-                    binaries[worker.job.symbol] = worker.receive()
+                    binaries[worker.number] = worker.receive()
                     if waiting:
-                        worker.send(waiting.pop())
+                        worker.send(*waiting.pop())
                     else:
                         busy.unregister(worker.answers)
     except OSError as error:
         raise DeviceError(f"cannot run the processes that build GPU kernels: {error}") from None
-    return binaries
+    return [binaries[number] for number in range(len(jobs))]

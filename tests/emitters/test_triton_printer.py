@@ -3,12 +3,17 @@
 import numpy as np
 import pytest
 
+from hlofuse.emitters.bodies.elementwise import apply, has_body
+from hlofuse.emitters.bodies.types import SUPPORTED, carrier, from_memory, to_memory
 from hlofuse.emitters.kernel.ir import Buffer
 from hlofuse.emitters.triton.blocks import BlockBuilder
 from hlofuse.emitters.triton.printer import print_triton
 from hlofuse.hlo.dtypes import BF16, F16, F32, F64, PRED, S8, S16, S32, S64, U8, U32, U64, unsigned
 from hlofuse.hlo.index import ZERO
+from hlofuse.hlo.ops import OPS
 from hlofuse.platforms.targets import TARGETS
+from support.body_kernels import AS_ON_GPU, Case, run_bodies
+from support.edge_values import all_combinations, edge_values
 from support.gpu_on_host import interpret
 
 LANES = 16
@@ -110,3 +115,43 @@ def test_dead_values_are_dropped():
         return x + 1
 
     assert "sqrt" not in print_triton(build(F32, F32, body), "kernel")
+
+
+def op_cases(dtype):
+    """Every elementwise op of one type, on all combinations of its edge values."""
+    edges = edge_values(dtype)
+    for name, op in OPS.items():
+        if (
+            op.elementwise
+            and dtype.kind in op.kinds
+            and name not in ("select", "convert", "compare", "reduce-precision")
+        ):
+            columns = all_combinations(*[edges[:: 3 if op.arity > 2 and dtype is not PRED else 1]] * op.arity)
+            yield Case(name, *columns, result=PRED if name == "is-finite" else None)
+    for direction in "EQ", "NE", "LT", "GE":
+        yield Case("compare", *all_combinations(edges, edges), result=PRED, direction=direction)
+    for target in sorted(SUPPORTED, key=str):
+        yield Case("convert", edges, result=target)
+
+
+def block_kernel_of(case):
+    node, lanes = case.node, 1 << case.size.bit_length()
+    buffers = [Buffer(f"b{k}", carrier(x.dtype), case.size) for k, x in enumerate((*node.operands, node))]
+    b = BlockBuilder(TARGETS["cuda:sm_90"], buffers, 1)
+    at, mask = b.span(ZERO, (lanes,), case.size)
+    values = [from_memory(b.load(x, at, mask), y.dtype) for x, y in zip(buffers, node.operands, strict=False)]
+    b.store(buffers[-1], at, to_memory(apply(node, values), node.dtype), mask)
+    return b.finish()
+
+
+@pytest.mark.parametrize("dtype", [PRED, S8, U32, S64, F16, BF16, F32, F64], ids=str)
+def test_every_op_body_gives_what_it_gives_through_llvm(dtype):
+    cases = [case for case in op_cases(dtype) if has_body(case.node)]
+    for case, want in zip(cases, run_bodies(cases, AS_ON_GPU), strict=True):
+        got = np.zeros_like(want)
+        interpret(block_kernel_of(case), "kernel", [*case.arrays, got])
+        with np.errstate(invalid="ignore"):
+            same = (got.view(f"u{got.itemsize}") == want.view(f"u{got.itemsize}")) | (
+                (got != got) & (want != want)
+            )
+        assert same.all(), f"{case} of {[x[~same] for x in case.arrays]}: {got[~same]}, not {want[~same]}"

@@ -4,6 +4,7 @@ Elemental kernels are printed for the host, so that each GPU thread becomes a ta
 Triton source goes through Triton's interpreter, whose private names are used here and nowhere else.
 """
 
+import ctypes
 import dataclasses
 from unittest import mock
 
@@ -19,6 +20,11 @@ from hlofuse.service.executable import Executable
 
 #: Fresh memory is NaN in every float type, so that an element which no kernel wrote is noticed.
 _UNWRITTEN = 0xFF
+#: The C library's, by the bytes of an element.
+_FMA = {
+    ctypes.sizeof(kind): np.frompyfunc(ctypes.CFUNCTYPE(*[kind] * 4)((name, ctypes.CDLL("libm.so.6"))), 3, 1)
+    for name, kind in (("fmaf", ctypes.c_float), ("fma", ctypes.c_double))
+}
 
 
 def run_elemental(plan, *arguments):
@@ -65,15 +71,15 @@ def interpret(kernel, symbol, arrays):
         kind = tl.str_to_ty(name, None)
         handle = interpreter.TensorHandle(np.array([array.ctypes.data], np.uint64), kind)
         pointers.append(tl.tensor(handle, kind))
-    mended, patch_tensor = _mended_builder(interpreter, tl, arrays), interpreter._patch_lang_tensor
 
-    def patch_index_too(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+    def counters(*bounds):
+        """The interpreter would count in Python ints, where the compiler counts in tensors."""
+        numbers = (x if isinstance(x, int) else x.handle.data.item() for x in bounds)
+        return (tl.full((), k, tl.int32) for k in range(*numbers))
 
+    function.fn.__globals__["range"], mended = counters, _mended_builder(interpreter, tl, arrays)
     with (
         mock.patch.multiple(interpreter.InterpreterBuilder, create=True, **mended),
-        mock.patch.object(interpreter, "_patch_lang_tensor", patch_index_too),
         mock.patch.object(tl, "max", lambda x: x.handle.data.max().item()),
         np.errstate(all="ignore"),
     ):
@@ -83,7 +89,7 @@ def interpret(kernel, symbol, arrays):
 def _mended_builder(interpreter, tl, arrays):
     """As shipped, it is silently wrong for bf16, may round an fma twice, and checks no bounds."""
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-    load, store = builder.create_masked_load, builder.create_masked_store
+    load, store, binary_op = builder.create_masked_load, builder.create_masked_store, builder.binary_op
 
     def numbers(x):
         return x.data.view(ml_dtypes.bfloat16) if x.dtype.scalar == tl.bfloat16 else x.data
@@ -93,13 +99,18 @@ def _mended_builder(interpreter, tl, arrays):
             return handle(numbers(x).astype(ml_dtypes.bfloat16).view(np.uint16), kind.scalar)
         return handle(numbers(x).astype(interpreter._get_np_dtype(kind)), kind.scalar)
 
+    def typed_binary_op(self, x, y, op):
+        """A comparison would keep the type of its operands."""
+        result = binary_op(self, x, y, op)
+        return handle(result.data, tl.int1) if result.data.dtype == bool else result
+
     def dot(self, x, y, total, *_):
         x, y = (numbers(operand).astype(total.data.dtype) for operand in (x, y))
         return handle(x @ y + total.data, total.dtype.scalar)
 
     def fma(self, x, y, z):
-        wide = np.float64 if z.data.dtype == np.float32 else np.longdouble
-        return handle((x.data.astype(wide) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+        exact = _FMA[z.data.itemsize](x.data, y.data, z.data)
+        return handle(exact.astype(z.data.dtype), z.dtype.scalar)
 
     def check(pointers, mask):
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
@@ -117,6 +128,7 @@ def _mended_builder(interpreter, tl, arrays):
     return {
         "cast_impl": cast,
         "create_fp_to_fp": cast,
+        "binary_op": typed_binary_op,
         "create_dot": dot,
         "create_fma": fma,
         "get_bf16": lambda self, x: cast(self, self.get_fp32(x), tl.bfloat16),
