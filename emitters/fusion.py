@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ..hlo.cost import element_cost
 from ..hlo.decisions import Match, Matcher
 from ..hlo.index import Var
 from ..hlo.ir import Computation, Instruction
@@ -48,6 +49,15 @@ class Fusion:
         assert dims is not None, "the planner joins only outputs that one nest sweeps"
         return dims
 
+    @property
+    def epilogue_cost(self) -> float:
+        """Of each result, in the op table's units, with its stores."""
+        after = set(self.outputs)
+        for node in reversed(self.body.instructions):
+            if node in after and node not in self.heroes:
+                after.update(node.operands)
+        return len(self.outputs) + sum(element_cost(node) for node in after if node not in self.heroes)
+
     def survey(self, seeds: Sequence[tuple[Instruction, Site]], counters: Counters | None = None) -> Survey:
         return survey(self.body.instructions, seeds, counters or Counters(), self.heroes)
 
@@ -66,7 +76,7 @@ class Fusion:
         return updated
 
     def reread_operands(self) -> list[int]:
-        """The updated operands that are also read elsewhere than where they are written, and so need a copy."""
+        """The updated operands that are read elsewhere than where they are written, and so need a copy."""
         if not (updated := self.updated_operands()):
             return []
         seeds, own = [], None

@@ -80,7 +80,9 @@ def _define(name: str, kind: Kind, bits: int, numpy_name: str) -> DType:
 
 
 PRED = _define("pred", Kind.PRED, 8, "bool")
-S1, S2, S4, S8, S16, S32, S64 = (_define(f"s{n}", Kind.SIGNED, n, f"int{n}") for n in (1, 2, 4, 8, 16, 32, 64))
+S1, S2, S4, S8, S16, S32, S64 = (
+    _define(f"s{n}", Kind.SIGNED, n, f"int{n}") for n in (1, 2, 4, 8, 16, 32, 64)
+)
 U1, U2, U4, U8, U16, U32, U64 = (
     _define(f"u{n}", Kind.UNSIGNED, n, f"uint{n}") for n in (1, 2, 4, 8, 16, 32, 64)
 )

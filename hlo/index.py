@@ -339,7 +339,7 @@ def flatten(coordinates: Sequence[Index], dims: Sequence[int]) -> Index:
 
 
 def _rejoined(index: Index) -> Index:
-    """Undoes a split into digits: `x // c * c + x % c` is `x`, and `x // c % m * c + x % c` is `x % (c*m)`."""
+    """Joins digits again: `x // c * c + x % c` is `x`, and `x // c % m * c + x % c` is `x % (c*m)`."""
     present = dict(index.terms)
     moduli = [atom.by for atom in present if isinstance(atom, Mod)]
     for atom, coefficient in index.terms:

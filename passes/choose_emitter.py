@@ -18,8 +18,12 @@ from .control_flow import rebuild_executed, with_attrs
 
 
 def backend_config(fusion: Instruction) -> dict[str, Any]:
-    written = fusion.attrs.get("backend_config")
-    return json.loads(written.text) if written else {}
+    """Its entries; none if another compiler wrote something there that is not a JSON object."""
+    try:
+        entries = json.loads(fusion.attrs["backend_config"].text)
+    except (KeyError, ValueError, RecursionError):
+        return {}
+    return entries if isinstance(entries, dict) else {}
 
 
 def annotate(module: Module, entries: Callable[[Instruction], Mapping[str, Any]]) -> Module:

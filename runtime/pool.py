@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from importlib import resources
+from pathlib import Path
 
 from ..platforms.targets import TARGETS
 from . import jit
@@ -28,7 +28,7 @@ class _Worker(ctypes.Structure):
 
 class Pool:
     def __init__(self) -> None:
-        text = resources.files(__package__).joinpath("pool.ll").read_text()
+        text = Path(__file__).with_name("pool.ll").read_text()
         exports = (*_IMPORTED, "hlofuse_enter", "hlofuse_worker", "hlofuse_cancel", "hlofuse_reset")
         self._library = library = jit.link([jit.host_object(text, TARGETS["cpu:generic"])], exports)
         # Workers run this code until the process ends, so it must outlive the interpreter's clean-up.

@@ -74,7 +74,7 @@ class Executable:
                 )
         if platform.is_gpu:
             return DeviceError(
-                f"the kernels for {platform.name} are built, but hlofuse can neither launch nor simulate them",
+                f"hlofuse builds kernels for {platform.name}, but can neither launch nor simulate them",
                 hint="compile with target='cpu' to run the module; kernel.code holds the GPU binaries",
             )
         if missing := missing_instructions(platform):

@@ -158,9 +158,10 @@ def explain(plan: Plan) -> str:
     kernels = _plural(sum(len(x.kernels) for x in built), "kernel")
     distinct = sum(len(x.kernels) for x in dict.fromkeys(built))
     features = ", ".join(feature.label for feature in plan.platform.features) or "none"
+    target = f"{plan.platform.name} (features: {features})"
     return "\n".join(
         [
-            f"{plan.module.name} for {plan.platform.name} (features: {features}) at -O{plan.options.opt_level}",
+            f"{plan.module.name} for {target} at -O{plan.options.opt_level}",
             f"{_plural(len(built), 'fusion')}, {kernels} ({distinct} distinct), "
             f"{_bytes(plan.program.arena_bytes)} of workspace",
             *_step_lines(plan, plan.program.steps),

@@ -8,7 +8,8 @@
                 for each strip and panel: the register tile
                 after the last block of k, finish the group  the epilogue runs here
 
-An operand that is read only once or twice is not packed: the register tile then reads through its prologue.
+Rows that lie along k are read where they are, and so are columns that are read only once or twice:
+the register tile then reads through the prologue.
 """
 
 from __future__ import annotations
@@ -17,8 +18,9 @@ import math
 from collections.abc import Callable, Iterator
 
 from ...hlo.decisions import Match, Refusal
+from ...hlo.dtypes import F32, PRED, S32, DType
 from ...hlo.errors import InputError
-from ...hlo.index import Index, digits
+from ...hlo.index import ZERO, Index, digits
 from ...hlo.ir import Instruction
 from ...hlo.reads import dot_axes, dot_sizes
 from ...platforms.platform import Platform
@@ -27,11 +29,11 @@ from ..fold import dot_accumulator, multiply_add
 from ..fusion import Fusion
 from ..kernel.builder import Carry
 from ..kernel.indexed import KernelBuilder, Part, ceil_div, round_up
-from ..kernel.ir import Buffer, Value
+from ..kernel.ir import Value
 from ..template import Config, Declined, Launch, Template
 from .gemm_tiles import Problem, Side, gemm_configs, task_ns
 from .nest import build_map, task_size
-from .packing import SQUARE, Load, Place, each_subpart, pack, pack_transposed
+from .packing import SQUARE, Load, each_subpart, pack, pack_transposed
 
 #: Products of up to this depth, or this many multiplies in all, are cheaper as a loop that fuses freely.
 _SHALLOW, _TINY = 4, 2048
@@ -41,6 +43,12 @@ _USUAL_BLOCK = 256
 _MAX_TILE = 1024
 #: Elements added to a packed row, so that rows do not all fall into one set of the cache.
 _SKEW = 16
+#: So many products of 8-bit integers add up to less than 2 ** 24.
+_EXACT_PRODUCTS = 256
+#: An epilogue up to this cost runs on the tile's registers. A longer one gets a loop, and is built once.
+_TILE_EPILOGUE_COST = 8
+
+Store = Callable[[Index, Index, Value], None]
 
 
 class Gemm(Template):
@@ -81,7 +89,13 @@ class _Product:
         self.block_k = round_up(ceil_div(split, ceil_div(split, config["block_k"])), SQUARE)
         self.splits = Part(p.depth, round_up(split, self.block_k))
         self.group = math.gcd(self.block_m, p.strip_group(self.tile_m))
-        self.packs_rows, self.packs_columns = p.packs_rows(self.tile_n), p.packs_columns(self.tile_m)
+        self.packs_rows, self.packs_columns = p.packs_rows, p.packs_columns(self.tile_m)
+        # Vector units multiply f32 twice as fast as s32, and a block of 8-bit products is exact in it.
+        exact = self.dtype is S32 and all(x.dtype.bits <= 8 for x in self.dot.operands)
+        self.product_dtype = F32 if exact and self.block_k <= _EXACT_PRODUCTS else self.dtype
+        self.stores_tiles = not p.swapped and (
+            self.splits.count > 1 or launch.fusion.epilogue_cost <= _TILE_EPILOGUE_COST
+        )
 
     def build(self) -> None:
         launch, p, writer = self.launch, self.p, self.launch.writer()
@@ -124,67 +138,79 @@ class _Product:
                 self._block(b, batch, rows, columns, Part(p.depth, self.splits.length, split), store_at)
 
     def _loader(self, b: KernelBuilder, side: Side, batch: Index) -> Load:
-        """Gives an operand's element at (free index, k), in the accumulator's type."""
+        """Gives an operand's element at (free index, k), in the type that is multiplied."""
         operand, reader = side.axes.operand, self.launch.reader(side.axes.operand)
-        return lambda free, k: convert(
-            reader.load(b, side.axes.offset(batch, free, k)), operand.dtype, self.dtype
-        )
+
+        def load(free: Index, k: Index) -> Value:
+            value = reader.load(b, side.axes.offset(batch, free, k))
+            return convert(value, operand.dtype, self.product_dtype)
+
+        return load
 
     def _block(
-        self,
-        b: KernelBuilder,
-        batch: Index,
-        rows: Part,
-        columns: Part,
-        split: Part,
-        store: Callable[[Index, Index, Value], None],
+        self, b: KernelBuilder, batch: Index, rows: Part, columns: Part, split: Part, store: Store
     ) -> None:
         p, one_pass = self.p, self.block_k >= split.length
-        load_row, load_column = self._loader(b, p.rows, batch), self._loader(b, p.columns, batch)
-        pitch = self.block_n + _SKEW
-        sums = b.scratch(self.dtype, (self.group if one_pass else self.block_m) * pitch)
+        sums = _Sums(b, self.dtype, self.group if one_pass else self.block_m, self.block_n)
         for number in each_subpart(b, split, self.block_k):
-            depth = Part(p.depth, self.block_k, number)
-            is_first = b.value(depth.start - split.start).eq(0)
-            is_last = (b.value(depth.start - split.start) >= split.length - self.block_k) | (
-                b.value(number).eq(depth.count - 1)
-            )
-            column = (
-                self._packed_columns(b, load_column, columns, depth) if self.packs_columns else load_column
-            )
+            depth, done = Part(p.depth, self.block_k, number), b.value(number * self.block_k - split.start)
+            is_last = (done >= split.length - self.block_k) | b.value(number).eq(depth.count - 1)
+            is_first, is_last = (b.const(PRED, 1),) * 2 if one_pass else (done.eq(0), is_last)
+            column = self._columns(b, batch, columns, depth)
             for group_number in each_subpart(b, rows, self.group):
                 group = Part(rows.size, self.group, group_number)
-                row = self._packed_rows(b, load_row, group, depth) if self.packs_rows else load_row
-                origin = (group if one_pass else rows).start * pitch + columns.start
+                sums.origin = (group if one_pass else rows).start, columns.start
+                row = self._rows(b, batch, group, depth)
+                for i, height in b.sweep(group, self.tile_m):
+                    for start, width in b.sweep(columns, self.tile_n):
+                        at = [(i + r, start + b.lane(width)) for r in range(height)]
+                        totals = self._tile(b, row, column, at, depth, None if one_pass else (sums, is_first))
+                        if not self.stores_tiles:
+                            sums.store(at, totals)
+                            continue
+                        if not one_pass:
+                            with b.when(~is_last):
+                                sums.store(at, totals)
+                        with b.when(is_last):
+                            for place, total in zip(at, totals, strict=True):
+                                store(*place, b.here("pin", total.dtype, total.shape, (total,)))
+                if not self.stores_tiles:
+                    with b.when(is_last):
+                        for i, _ in b.sweep(group, 1):
+                            for start, lanes in b.sweep(columns, math.gcd(self.block_n, 2 * p.lanes)):
+                                store(i, start + b.lane(lanes), sums.load(i, start + b.lane(lanes)))
 
-                def place(i: Index, j: Index, origin: Index = origin) -> Index:
-                    return i * pitch + j - origin
-
-                self._tiles(
-                    b, row, column, group, columns, depth, sums, place, None if one_pass else is_first
-                )
-                with b.when(is_last.like(1) if one_pass else is_last):
-                    for i, _ in b.sweep(group, 1):
-                        for start, lanes in b.sweep(columns, math.gcd(self.block_n, 2 * p.lanes)):
-                            j = start + b.lane(lanes)
-                            store(i, j, b.load(sums, place(i, j)))
-
-    def _packed_columns(self, b: KernelBuilder, load: Load, columns: Part, depth: Part) -> Load:
-        width, panel = self.tile_n, self.tile_n * self.block_k
-        packed = b.scratch(self.dtype, self.block_k * self.block_n)
+    def _columns(self, b: KernelBuilder, batch: Index, columns: Part, depth: Part) -> Load:
+        """Packs a block of the columns into panels, if that pays, and gives the way to read it."""
+        load, width = self._loader(b, self.p.columns, batch), self.tile_n
+        if not self.packs_columns:
+            return load
+        packed = b.scratch(self.product_dtype, self.block_k * self.block_n)
 
         def place(k: Index, j: Index) -> Index:
-            return j // width * panel + k * width + j % width
+            return j // width * (width * self.block_k) + k * width + j % width
+
+        def read(j: Index, k: Index) -> Value:
+            # A panel has room for whole registers, so a narrow one need not be read in pieces.
+            lane = b.lane_of(j)
+            lanes = lane.size if lane else 1
+            start = place(k - depth.start, (j - lane.index if lane else j) - columns.start)
+            return b.shuffle(
+                [b.load(packed, start + b.lane(min(width, round_up(lanes, self.p.lanes))))], range(lanes)
+            )
 
         if self.p.columns.along_k:
             pack_transposed(b, lambda k, j: load(j, k), depth, columns, packed, place)
         else:
             pack(b, lambda k, j: load(j, k), depth, columns, packed, place, width)
-        return lambda j, k: b.load(packed, place(k - depth.start, j - columns.start))
+        return read
 
-    def _packed_rows(self, b: KernelBuilder, load: Load, group: Part, depth: Part) -> Load:
-        pitch = self.block_k + _SKEW
-        packed = b.scratch(self.dtype, self.group * pitch)
+    def _rows(self, b: KernelBuilder, batch: Index, group: Part, depth: Part) -> Load:
+        """The same for a group of rows."""
+        load, pitch = self._loader(b, self.p.rows, batch), self.block_k + _SKEW
+        if not self.packs_rows:
+            return load
+        packed = b.scratch(self.product_dtype, self.group * pitch)
 
         def place(i: Index, k: Index) -> Index:
             return i * pitch + k
@@ -195,41 +221,53 @@ class _Product:
             pack(b, load, group, depth, packed, place, math.gcd(self.block_k, 2 * self.p.lanes))
         return lambda i, k: b.load(packed, place(i - group.start, k - depth.start))
 
-    def _tiles(
+    def _tile(
         self,
         b: KernelBuilder,
         row: Load,
         column: Load,
-        rows: Part,
-        columns: Part,
+        at: list[tuple[Index, Index]],
         depth: Part,
-        sums: Buffer,
-        place: Place,
-        is_first: Value | None,
-    ) -> None:
-        """Adds one block of k to the sums, a register tile at a time."""
-        if self.packs_columns:
-            # Lanes past the edge multiply whatever the panel held, and are never stored.
-            step = self.tile_n if columns.size >= 8 * self.tile_n else math.gcd(self.tile_n, self.p.lanes)
-            columns = Part(round_up(columns.size, step), columns.length, columns.number)
+        earlier: tuple[_Sums, Value] | None,
+    ) -> list[Value]:
+        """One block of k of a register tile, with the earlier blocks' sums unless this is the first."""
+        lane = b.lane_of(j := at[0][1])
+        carry = Carry([b.splat(b.const(self.product_dtype, 0), (lane.size,) if lane else ())] * len(at))
         unroll = math.gcd(4 if self.packs_columns else 2, depth.size)
-        for i, height in b.sweep(rows, self.tile_m):
-            for start, width in b.sweep(columns, self.tile_n):
-                j, zero = (
-                    start + b.lane(width),
-                    b.splat(b.const(self.dtype, 0), (width,) if width > 1 else ()),
-                )
-                carry = Carry([zero] * height)
-                if is_first is not None:
-                    carry.values = [
-                        is_first.select(zero, b.load(sums, place(i + r, j))) for r in range(height)
-                    ]
-                for first, _ in b.sweep(depth, unroll, carry):
-                    for k in range(unroll):
-                        vector = column(j, first + k)
-                        carry.values = [
-                            multiply_add(row(i + r, first + k), vector, total)
-                            for r, total in enumerate(carry.values)
-                        ]
-                for r, total in enumerate(carry.values):
-                    b.store(sums, place(i + r, j), total)
+        if earlier:
+            for place in at:
+                earlier[0].prefetch(*place)
+        for first, _ in b.sweep(depth, unroll, carry):
+            for k in range(unroll):
+                vector = column(j, first + k)
+                carry.values = [
+                    multiply_add(row(i, first + k), vector, total)
+                    for (i, _), total in zip(at, carry.values, strict=True)
+                ]
+        totals = [total.cast(self.dtype) for total in carry.values]
+        if earlier is None:
+            return totals
+        sums, is_first = earlier
+        return [is_first.select(x, sums.load(*place) + x) for x, place in zip(totals, at, strict=True)]
+
+
+class _Sums:
+    """A task's partial results, between one block of k and the next."""
+
+    def __init__(self, b: KernelBuilder, dtype: DType, height: int, width: int) -> None:
+        self._b, self._pitch = b, width + _SKEW
+        self._buffer = b.scratch(dtype, height * self._pitch)
+        self.origin = ZERO, ZERO
+
+    def _offset(self, i: Index, j: Index) -> Index:
+        return (i - self.origin[0]) * self._pitch + j - self.origin[1]
+
+    def load(self, i: Index, j: Index) -> Value:
+        return self._b.load(self._buffer, self._offset(i, j))
+
+    def prefetch(self, i: Index, j: Index) -> None:
+        self._b.prefetch(self._buffer, self._offset(i, j))
+
+    def store(self, at: list[tuple[Index, Index]], totals: list[Value]) -> None:
+        for place, total in zip(at, totals, strict=True):
+            self._b.store(self._buffer, self._offset(*place), total)

@@ -25,8 +25,8 @@ _DEPTH_BYTES = 1024
 _SMALL_BYTES = 16 << 10
 #: Rows of an unpacked operand that are streamed side by side; prefetchers follow about this many.
 _STREAMS = 16
-#: Packing one element costs as much as this many vector multiply-adds.
-_PACK_COST = 1.0
+#: What an element costs, in vector multiply-adds, to read where it lies, to pack, and to transpose.
+_READ_COST, _PACK_COST, _TRANSPOSE_COST = 0.5, 2.0, 3.0
 #: A split of k needs at least this many steps to repay its partial sums.
 _MIN_SPLIT_DEPTH = 1024
 #: Results of up to this many elements are too few to share out, and are split along k.
@@ -63,8 +63,11 @@ class Problem:
             b, free, k = Var("batch", batch), Var("free", size), Var("k", depth)
             offset = axes.offset(b.index, free.index, k.index)
             found = sources(fusion, axes.operand, offset)
-            along_k, along_free = (bool(found) and first_stride(found[0][1], x) in (1, -1) for x in (k, free))
-            return Side(axes, size, along_k, along_free, view(axes.operand, offset) is not None)
+            k_stride, free_stride = (
+                abs(first_stride(found[0][1], x) or 0) if found else 0 for x in (k, free)
+            )
+            is_view = view(axes.operand, offset) is not None
+            return Side(axes, size, k_stride == 1, free_stride == 1, is_view)
 
         lhs, rhs = map(side, dot_axes(fusion.hero), (m, n))
         element_bytes = dot_accumulator(fusion.hero).bytes
@@ -83,14 +86,14 @@ class Problem:
         if not columns.along_free and columns.size > 1:
             return True
         small = columns.size * self.depth * self.element_bytes <= _SMALL_BYTES
-        return not (strips == 1 or (columns.is_view and (strips == 2 or small)))
+        return not (strips == 1 or (columns.is_view and (strips == 2 or (small and strips <= 4))))
 
-    def packs_rows(self, tile_n: int) -> bool:
+    @property
+    def packs_rows(self) -> bool:
         rows = self.rows
         small = rows.size * self.depth * self.element_bytes <= _SMALL_BYTES
-        read_often = self.columns.size > 4 * tile_n
         narrow = rows.axes.operand.dtype.bytes != self.element_bytes
-        return not rows.is_view or narrow or not (small or (rows.along_k and not read_often))
+        return not rows.is_view or narrow or not (small or rows.along_k)
 
     def strip_group(self, tile_m: int) -> int:
         """Rows that are packed, and later finished, together."""
@@ -123,7 +126,9 @@ def _split(p: Problem) -> int:
 
 
 def task_ns(p: Problem, rows: int, columns: int, depth: int) -> float:
-    products = rows * ceil_div(columns, p.lanes) + _PACK_COST * (rows + columns) / 2
+    row_cost = _READ_COST if not p.packs_rows else _TRANSPOSE_COST if p.rows.along_free else _PACK_COST
+    column_cost = _TRANSPOSE_COST if p.columns.along_k else _PACK_COST
+    products = rows * (ceil_div(columns, p.lanes) + row_cost) + columns * column_cost
     return depth * products * p.platform.lanes() / p.platform.roofline.operations_per_ns * 1.2
 
 
@@ -140,7 +145,7 @@ def _blocks(p: Problem, tile_m: int, tile_n: int, block_k: int, split_k: int) ->
         tasks = p.batch * split_k * ceil_div(m, block_m) * ceil_div(n, block_n)
         each = task_ns(p, min(m, block_m), min(n, block_n), p.depth // split_k)
         # Threads never run evenly, so the last task is usually waited for in part.
-        waiting = (each / 4 + TASK_NS / 4) * (min(tasks, threads) > 1)
+        waiting = (each / 8 + TASK_NS / 2) * (min(tasks, threads) > 1)
         times[block_m, block_n] = ceil_div(tasks, threads) * each + waiting + tasks * 20
     return sorted(times, key=times.__getitem__)
 
@@ -151,8 +156,8 @@ def gemm_configs(p: Problem) -> Iterator[Config]:
         block_k = _DEPTH_BYTES // p.element_bytes
         if not p.packs_columns(tile_m):
             block_k = max(_STREAMS, _SMALL_BYTES // (p.columns.size * p.element_bytes))
-        elif not p.packs_rows(tile_n):
-            block_k *= 2
+        elif not p.packs_rows:  # Nothing is packed again for each block of columns, so those can be narrow.
+            block_k = min(4 * block_k, _PACKED_BYTES // (2 * tile_n * p.element_bytes))
         block_k = round_up(ceil_div(p.depth, ceil_div(p.depth, block_k)), SQUARE)
         for block_m, block_n in _blocks(p, tile_m, tile_n, block_k, split_k)[rank : rank + 1]:
             tiles = {"tile_m": tile_m, "tile_n": tile_n, "block_m": block_m, "block_n": block_n}

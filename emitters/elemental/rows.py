@@ -24,11 +24,11 @@ from ..template import Config, Launch, Template
 from .nest import Axis, Visitor, build_nest, task_size
 from .shaping import Shape, shape_loops
 
-#: Vectors in flight for a body of up to so many instructions: short bodies need several to hide latency,
-#: and long ones would only take longer to compile.
-_UNROLLING = ((12, 4), (250, 2))
-#: Below this many nanoseconds a kernel is not unrolled, since compiling it would take longer than running it.
-_UNROLLED_NS = 200
+#: (vectors in flight, the least nanoseconds of work, the most instructions in the body). A chain of
+#: arithmetic needs several to hide its latency, but each one is more code to compile.
+_UNROLLING = ((4, 20_000, 500), (4, 200, 12), (2, 200, 1000))
+#: A gather is code for each lane, so unrolling stops here.
+_MAX_LANES = 64
 #: Accumulators of a stage: four cover the latency of an add.
 _ACCUMULATORS = 4
 
@@ -50,10 +50,10 @@ def nest_configs(shape: Shape) -> Iterator[Config]:
         yield {"lanes": 1, "task_size": size}
         return
     code = shape.code_size / (1 + len(shape.fusion.stages))
-    unroll = next((factor for limit, factor in _UNROLLING if code <= limit and total_ns > _UNROLLED_NS), 1)
+    unroll = next((factor for factor, least, most in _UNROLLING if total_ns > least and code <= most), 1)
     factors = dict.fromkeys((unroll, 1, 2, 4))
     for scale, factor in itertools.product((1, 4), factors):
-        yield {"lanes": shape.lanes * factor, "task_size": size * scale}
+        yield {"lanes": min(shape.lanes * factor, _MAX_LANES), "task_size": size * scale}
 
 
 def build_rows(

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -30,7 +32,7 @@ _ACROSS_LANES, _PER_LANE = 12, 2
 Seeder = Callable[[tuple[Var, ...]], tuple[list[tuple[Instruction, Site]], list[Index]]]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Shape:
     """A fusion surveyed over its final loops."""
 
@@ -57,14 +59,16 @@ class Shape:
     def code_size(self) -> float:
         return sum(_own_cost(node) * len(sites) for node, sites in self.found.sites.items())
 
-    @property
+    @functools.cached_property
     def lanes(self) -> int:
-        """Of one register of the widest type that is computed on."""
-        sizes = [
-            x.dtype.bytes for node in self.found.sites if element_count(node) > 1 for x in leaves(node.shape)
-        ]
-        narrow_floats = any(x.dtype.is_float for node in self.found.sites for x in leaves(node.shape))
-        return self.fusion.platform.lanes(max(4 if narrow_floats else 1, *sizes, 1))
+        """Of one register of the type that most of the work is in. Narrow floats are computed in f32."""
+        work: defaultdict[int, float] = defaultdict(float)
+        for node, sites in self.found.sites.items():
+            for leaf in (leaf for x in (node, *node.operands) for leaf in leaves(x.shape)):
+                size = max(leaf.dtype.bytes, 4) if leaf.dtype.is_float else leaf.dtype.bytes
+                work[size] += sum(site.evaluations for site in sites) * _own_cost(node)
+        wide = 8 if 2 * work[8] > sum(work.values()) else 4 if work[4] or work[8] else 2 if work[2] else 1
+        return self.fusion.platform.lanes(wide)
 
     def total_ns(self) -> float:
         roofline, stored = self.fusion.platform.roofline, math.prod(loop.size for loop in self.loops)

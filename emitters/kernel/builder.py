@@ -1,4 +1,4 @@
-"""Builds the values and the control flow of a kernel. It folds, shares and hoists, so the IR has no passes."""
+"""Builds a kernel's values and control flow. It folds, shares and hoists, so the IR has no passes."""
 
 from __future__ import annotations
 

@@ -7,13 +7,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ...hlo.dtypes import PRED, S32, S64, DType, unsigned
-from ...hlo.index import ZERO, Atom, Clamp, Div, Guard, Index, Lookup, Mod, Var
+from ...hlo.errors import InputError
+from ...hlo.index import ZERO, Atom, Clamp, Div, Guard, Index, Lookup, Mod, Var, fit
 from ...platforms.platform import Platform
 from .builder import Builder, Carry
 from .ir import AtomicAdd, Block, Buffer, Kernel, Prefetch, Store, Value
 
 #: A vector is cut out of one wide load if it uses at least one element in this many.
 MAX_SHUFFLED_STRIDE = 4
+#: Four of the widest registers of bytes. LLVM takes minutes over much longer vectors.
+MAX_LANES = 256
 
 
 def _as_index(x: Index | int) -> Index:
@@ -82,6 +85,8 @@ class KernelBuilder(Builder):
 
     def lane(self, lanes: int) -> Index:
         """The index that is 0, 1, ... across a vector."""
+        if lanes > MAX_LANES:
+            raise InputError(f"a vector has at most {MAX_LANES} lanes, not {lanes}")
         if lanes not in self._lanes:
             self._lanes[lanes] = Var("lane", lanes)
         return self._lanes[lanes].index
@@ -208,6 +213,8 @@ class KernelBuilder(Builder):
         """Only blocks take a mask, and their offsets may be out of bounds where it is false."""
         if (pattern := self._lane_offsets(offset)) is None:
             offsets = self.value(offset)
+            if mask is None and (value := self._load_near_edge(buffer, offset)) is not None:
+                return value
             if mask is None:
                 return self._read("gather" if offsets.shape else "load", buffer, offsets.shape, offsets)
             shape = mask.select(offsets, 0).shape
@@ -218,6 +225,26 @@ class KernelBuilder(Builder):
             return self.stack([self._read("load", buffer, (), self.value(base + d)) for d in distances])
         wide = self._read("load", buffer, (span,) if span > 1 else (), self.value(base + first))
         return self.shuffle([wide], [distance - first for distance in distances])
+
+    def _load_near_edge(self, buffer: Buffer, offset: Index) -> Value | None:
+        """Where the lane is only inside a clamp, just the vectors that straddle its edge need a gather."""
+        lane = self.lane_of(offset)
+        (atom, stride), *others = [term for term in offset.terms if lane in term[0].variables] or [(None, 0)]
+        if lane is None or others or not isinstance(atom, Clamp) or buffer.constant_in is None:
+            return None
+        step = atom.inner.stride(lane)
+        if not step or step < 0 or (span := step * (lane.size - 1)) >= atom.by:
+            return None
+        first = atom.inner - lane.index * step
+        whole = fit(first, atom.by - span) + lane.index * step
+        usual = self.load(buffer, offset + (whole - Index(0, ((atom, 1),))) * stride)
+        start = self.value(first)
+        straddles = ((start < 0) & (start >= -span)) | ((start >= atom.by - span) & (start < atom.by))
+
+        def gather(offsets: Value) -> list[Value]:
+            return [self._read("gather", buffer, offsets.shape, offsets)]
+
+        return self.rarely(straddles, gather, [self.value(offset)], [usual])[0]
 
     def store(self, buffer: Buffer, offset: Index, value: Value, mask: Value | None = None) -> None:
         assert value.dtype is buffer.dtype, f"{value.dtype} stored to {buffer.dtype}"
@@ -240,4 +267,8 @@ class KernelBuilder(Builder):
         self.block.statements.append(AtomicAdd(buffer, self.value(offset), value))
 
     def prefetch(self, buffer: Buffer, offset: Index) -> None:
-        self.block.statements.append(Prefetch(buffer, self.value(offset)))
+        """Asks for the cache line of an element, or of a vector's first. It may be out of bounds."""
+        if (pattern := self._lane_offsets(offset)) and not any(
+            isinstance(x, Lookup) for x in offset.derived_atoms()
+        ):
+            self.block.statements.append(Prefetch(buffer, self.value(pattern[0])))

@@ -14,6 +14,7 @@ from ...hlo.dtypes import PRED
 from ...hlo.program import Copy, Loop, Program, Run, Slot, Space, Step, Switch
 
 ENTRY = "hlofuse_main"
+_PARAMETERS = "ptr %arrays, ptr %constants, ptr %arena, ptr %scratch, i64 %threads"
 #: Supplied by the runtime.
 DECLARATIONS = {
     "hlofuse_run": "declare void @hlofuse_run(ptr, ptr, i64, ptr, i64)",
@@ -43,7 +44,7 @@ def print_program(program: Program, calls: Mapping[str, Sequence[Call]]) -> str:
     widest = max((call.buffers for found in calls.values() for call in found if call.tasks > 1), default=1)
     return "\n".join(
         [
-            f"define i32 @{ENTRY}(ptr %arrays, ptr %constants, ptr %arena, ptr %scratch, i64 %threads) nounwind {{",
+            f"define i32 @{ENTRY}({_PARAMETERS}) nounwind {{",
             f"  %arguments = alloca [{widest} x ptr]",
             *printer.locals.values(),
             *printer.lines,

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 from ...hlo.cost import element_cost, step_cost
 from ...hlo.decisions import Refusal
+from ...hlo.index import Var
 from ...hlo.ir import Instruction
 from ...hlo.reads import MOVES, REDUCTIONS, step_count
-from ...hlo.sites import Site
+from ...hlo.sites import Counters, Site
 from ...platforms.platform import Platform
-from .refusals import OverLimit, TooFewRows
+from .refusals import Illegal, OverLimit, TooFewRows
 
 #: Sites of one computing instruction in one fusion. Unbounded, a chain of stencils grows exponentially.
 MAX_COPIES = 4
@@ -24,6 +25,8 @@ MAX_INDEX_DEPTH = 4
 MAX_CODE = 1500
 #: Reductions in a fusion. Each is a sweep, which recomputes the cheap values that lead to it.
 MAX_STAGES = 12
+#: Steps of a reduction inside another. The outer one has the vector lanes, so a long one would gather.
+MAX_INNER_STEPS = 8
 #: A wider concatenate is its own fusion, since what follows it would be repeated for every operand.
 MAX_FUSED_OPERANDS = 8
 #: Elements that one thread gets through in about the time it takes to wake the others.
@@ -51,17 +54,32 @@ def check_copies(node: Instruction, sites: Collection[Site]) -> Refusal | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Parallelism:
-    """Tasks can share out only the loops around every stage and every output."""
+class Staging:
+    """The loops that a fusion's stages add to it."""
 
+    #: Tasks can share out only the loops around every stage and every output.
     rows: int
     #: Iterations of the deepest loop nest.
     work: int
+    sweeps: tuple[Var, ...] = ()
+    count: int = 0
+    has_long_inner_stage: bool = False
 
-    def with_stage(self, node: Instruction, sites: Collection[Site]) -> Parallelism:
-        counts = [math.prod(loop.size for loop in site.loops) for site in sites]
-        return Parallelism(min(self.rows, *counts), max(self.work, max(counts) * step_count(node)))
+    def with_stage(self, node: Instruction, sites: Collection[Site], counters: Counters) -> Staging:
+        """Stages are added from the results towards the parameters."""
+        steps, rows = step_count(node), [math.prod(loop.size for loop in site.loops) for site in sites]
+        is_inner = any(loop in self.sweeps for site in sites for loop in site.loops)
+        return Staging(
+            min(self.rows, *rows),
+            max(self.work, max(rows) * steps),
+            (*self.sweeps, *(counters.at(len(site.loops), steps) for site in sites)),
+            self.count + 1,
+            self.has_long_inner_stage or (is_inner and steps > MAX_INNER_STEPS),
+        )
 
     def check(self, platform: Platform) -> Refusal | None:
-        too_few = self.rows < platform.parallel_tasks and self.work > SERIAL_ELEMENTS * self.rows
-        return TooFewRows(self.rows, platform.parallel_tasks) if too_few else None
+        if self.count > MAX_STAGES:
+            return OverLimit("stages in one kernel", self.count, MAX_STAGES)
+        if self.rows < platform.parallel_tasks and self.work > SERIAL_ELEMENTS * self.rows:
+            return TooFewRows(self.rows, platform.parallel_tasks)
+        return Illegal.NESTED_REDUCTION if self.has_long_inner_stage else None

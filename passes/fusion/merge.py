@@ -170,19 +170,18 @@ class Merger:
         return next(filter(None, self._limits(group, sites)), sites)
 
     def _limits(self, group: Group, sites: dict[Instruction, list[Site]]) -> Iterator[Refusal | None]:
-        inner = {node: sites[node] for node in group.nodes if node in sites and node not in group.heroes}
-        counts, stages = list(map(element_count, group.outputs)), 0
-        parallelism = limits.Parallelism(min(counts), max(counts))
+        backwards = reversed(self.graph.in_order(group.nodes))
+        inner = {node: sites[node] for node in backwards if node in sites and node not in group.heroes}
+        counts = list(map(element_count, group.outputs))
+        staging = limits.Staging(min(counts), max(counts))
         for node, found in inner.items():
             yield limits.check_copies(node, found)
             if node.opcode in REDUCTIONS:
-                stages, parallelism = stages + 1, parallelism.with_stage(node, found)
+                staging = staging.with_stage(node, found, self.graph.counters)
                 yield Illegal.REDUCTION_IN_TEMPLATE if group.heroes else None
             if node.opcode == "concatenate" and len(node.operands) > limits.MAX_FUSED_OPERANDS:
                 yield OverLimit("pieces of its user", len(node.operands), limits.MAX_FUSED_OPERANDS)
-        yield parallelism.check(self.graph.platform)
-        if stages > limits.MAX_STAGES:
-            yield OverLimit("stages in one kernel", stages, limits.MAX_STAGES)
+        yield staging.check(self.graph.platform)
         code = sum(limits.code_size(node, len(found)) for node, found in inner.items())
         if code > limits.MAX_CODE:
             yield OverLimit("instructions in one kernel", code, limits.MAX_CODE)

@@ -38,17 +38,16 @@ class Recipe:
 class _Load:
     """What a group holds so far."""
 
-    parallelism: limits.Parallelism
+    staging: limits.Staging
     code: float = 0
-    stages: int = 0
     #: What had to be stored ahead of an update in place, because it reads the buffer that is updated.
-    staged_bytes: int = 0
+    hazard_bytes: int = 0
 
 
 class Placer:
-    def __init__(self, graph: Graph, staged: Container[Instruction] = ()) -> None:
-        """`staged` are updates to compute in full before any is written in place."""
-        self.graph, self._staged = graph, staged
+    def __init__(self, graph: Graph, whole: Container[Instruction] = ()) -> None:
+        """`whole` are updates to compute in full before any is written in place."""
+        self.graph, self._whole = graph, whole
         self.groups: list[Group] = []
         self.cuts: list[Cut] = []
         self._sites: dict[Instruction, Sites] = {}
@@ -64,13 +63,13 @@ class Placer:
                 self._place(node)
         self.groups.reverse()
 
-    def better_staged(self) -> set[Instruction]:
+    def better_stored_whole(self) -> set[Instruction]:
         """The updates that take less memory than what was stored in their stead, as with a stencil."""
         found: set[Instruction] = set()
         for group, load in self._loads.items():
             for hero, match in group.heroes.items():
                 updates = hero.operands[match.in_place :]
-                if load.staged_bytes > sum(map(byte_count, updates)):
+                if load.hazard_bytes > sum(map(byte_count, updates)):
                     found.update(x for x in updates if element_count(x) > 1)
         return found
 
@@ -128,7 +127,7 @@ class Placer:
         load = self._loads[group]
         load.code += limits.code_size(node, len(sites))
         if node.opcode in REDUCTIONS and sites:
-            load.stages, load.parallelism = load.stages + 1, load.parallelism.with_stage(node, sites)
+            load.staging = load.staging.with_stage(node, sites, self.graph.counters)
         for site in sites:
             for read, operand_site in operand_sites(node, site, self.graph.counters):
                 self._sites.setdefault(read.operand, {}).setdefault(group, {})[operand_site] = None
@@ -139,7 +138,7 @@ class Placer:
     def _start_group(self, node: Instruction, results: list[Instruction]) -> None:
         graph, group = self.graph, Group({}, list(results))
         self.groups.append(group)
-        self._loads[group] = _Load(limits.Parallelism(element_count(node), element_count(node)))
+        self._loads[group] = _Load(limits.Staging(element_count(node), element_count(node)))
         if (match := graph.heroes.get(node)) is None:
             loops = graph.counters.nest(result_dims(node))
             self._inline(node, results, group, {Site(offset_in(loops), loops): None})
@@ -160,7 +159,7 @@ class Placer:
     def _why_store(self, node: Instruction, sites: Sites) -> Refusal | None:
         if node.opcode == "constant":
             return None
-        if node in self._staged:
+        if node in self._whole:
             return Illegal.READS_UPDATED_BUFFER
         if node in self.graph.heroes:
             return IsHero(self.graph.heroes[node].template)
@@ -184,18 +183,16 @@ class Placer:
         if added and load.code + added > limits.MAX_CODE and group.outputs[0].opcode != "concatenate":
             return OverLimit("instructions in one kernel", load.code + added, limits.MAX_CODE)
         if node.opcode in REDUCTIONS:
-            if load.stages >= limits.MAX_STAGES:
-                return OverLimit("stages in one kernel", load.stages + 1, limits.MAX_STAGES)
             if group.heroes:
                 return Illegal.REDUCTION_IN_TEMPLATE
-            if reason := load.parallelism.with_stage(node, sites).check(graph.platform):
+            if reason := load.staging.with_stage(node, sites, graph.counters).check(graph.platform):
                 return reason
         if group in self._overwritten and node.opcode != "reshape":
             buffers, own = self._overwritten[group]
             for site in sites:
                 for read, _ in operand_sites(node, site, graph.counters):
                     if base_of(read.operand) in buffers and read.offset != own:
-                        load.staged_bytes += byte_count(node)
+                        load.hazard_bytes += byte_count(node)
                         return Illegal.READS_UPDATED_BUFFER
         return None
 
@@ -238,4 +235,4 @@ class Placer:
 
 def place(graph: Graph) -> Placer:
     placer = Placer(graph)
-    return Placer(graph, staged) if (staged := placer.better_staged()) else placer
+    return Placer(graph, whole) if (whole := placer.better_stored_whole()) else placer

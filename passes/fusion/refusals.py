@@ -19,6 +19,7 @@ class Illegal(Refusal, Enum):
     IN_PLACE = "an in-place update takes no epilogue and no sibling"
     READS_UPDATED_BUFFER = "it reads elements of a buffer that its user overwrites in place"
     REDUCTION_IN_TEMPLATE = "a template's prologue or epilogue cannot hold a reduction"
+    NESTED_REDUCTION = "a long reduction inside another could not use vectors along its own axis"
     NOT_ONE_TO_ONE = "an epilogue must read each element of its hero exactly once"
     MOVES_MINOR_AXIS = "the epilogue would transpose the minor axis, and so store one element at a time"
 
@@ -71,7 +72,7 @@ class TooFewRows(Refusal):
     needed: int
 
     def __str__(self) -> str:
-        return f"one kernel would have only {self.rows} long rows to share out, and the machine needs {self.needed}"
+        return f"one kernel would have too few long rows to share out: {self.rows} of {self.needed} needed"
 
 
 @dataclass(frozen=True, slots=True)

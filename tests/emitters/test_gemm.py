@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hlofuse
+from support.modules import assert_exact, module, templates
+
+
+def product(m, k, n, batch=1, flip_lhs=False, flip_rhs=False, dtype="f32", result=None, after=""):
+    lhs, rhs = ((k, m) if flip_lhs else (m, k)), ((n, k) if flip_rhs else (k, n))
+    shape = f"{result or dtype}[{batch},{m},{n}]"
+    return module(f"""
+    a = {dtype}[{batch},{lhs[0]},{lhs[1]}] parameter(0)
+    b = {dtype}[{batch},{rhs[0]},{rhs[1]}] parameter(1)
+    d = {shape} dot(a, b), lhs_batch_dims={{0}}, rhs_batch_dims={{0}},
+        lhs_contracting_dims={{{2 - flip_lhs}}}, rhs_contracting_dims={{{1 + flip_rhs}}}
+    {after.replace("$", shape)}""")
+
+
+SIZES = st.sampled_from([2, 3, 6, 7, 8, 13, 16, 17, 31, 48, 50, 100, 257])
+EPILOGUES = st.sampled_from(["", "e = $ add(d, $ parameter(2))", "e = $ remainder(d, $ parameter(2))"])
+PINS = st.fixed_dictionaries(
+    {},
+    optional={
+        "tile_m": st.sampled_from([1, 3, 5]),
+        "tile_n": st.sampled_from([4, 8, 24]),
+        "block_m": st.sampled_from([1, 30]),
+        "block_n": st.sampled_from([1, 40]),
+        "block_k": st.sampled_from([1, 20, 64]),
+        "split_k": st.sampled_from([2, 5, 1000]),
+    },
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=80)
+@given(SIZES, SIZES, SIZES, st.sampled_from([1, 3]), st.booleans(), st.booleans(), EPILOGUES, PINS, st.data())
+def test_any_shape_layout_and_config(m, k, n, batch, flip_lhs, flip_rhs, after, pins, data):
+    dtype = data.draw(st.sampled_from(["f32", "f32", "f64", "s32", "bf16"]))
+    target = data.draw(st.sampled_from(["cpu", "wide", "cpu:generic"]))
+    source = product(m, k, n, batch, flip_lhs, flip_rhs, dtype, after=after)
+    assert_exact(source, target=target, configs={"*": pins}, threads=3)
+
+
+@pytest.mark.parametrize("target", ["cpu", "wide"])
+@pytest.mark.parametrize(
+    "shape",
+    [(600, 530, 300), (1, 700, 1030), (4, 300, 2051), (2051, 100, 3), (9, 5000, 11), (12, 12, 12, 500)],
+    ids=str,
+)
+@pytest.mark.parametrize("flips", [(False, False), (True, True)], ids=["nn", "tt"])
+def test_default_schedules(shape, flips, target):
+    assert_exact(product(*shape, flip_lhs=flips[0], flip_rhs=flips[1]), target=target)
+
+
+def test_split_k_is_two_kernels_with_the_epilogue_run_once():
+    source = product(20, 300, 24, after="e = $ add(d, $ parameter(2))")
+    executable = assert_exact(source, configs={"*": {"split_k": 4}})
+    assert [kernel.config["split_k"] for kernel in executable.kernels] == [4, 4]
+    assert templates(executable) == ["gemm"]
+    assert executable.workspace_bytes == 4 * 20 * 24 * 4
+
+
+def test_a_long_k_splits_by_itself():
+    assert hlofuse.compile(product(16, 20000, 16)).kernels[0].config["split_k"] > 1
+
+
+@pytest.mark.parametrize(("dtype", "extreme"), [("s8", -128), ("u8", 255)])
+@pytest.mark.parametrize("pins", [{}, {"block_k": 4096}], ids=["default", "one block"])
+def test_sums_of_bytes_are_exact_past_what_f32_holds(dtype, extreme, pins):
+    source = product(20, 2051, 20, dtype=dtype, result="s32")
+    a, b = (np.full(x.dims, extreme, x.dtype.numpy) for x in source.entry.parameters)
+    a[..., 0] = b[:, 0] = 1
+    (got,) = hlofuse.compile(source, configs={"*": pins})(a, b)
+    assert (got == 2050 * extreme**2 + 1).all()
+
+
+def test_a_prologue_never_sees_the_padding_of_a_panel():
+    source = module("""a = f32[19,37] parameter(0)  b = f32[37,21] parameter(1)
+    one = f32[37,21] broadcast(f32[] constant(1)), dimensions={}
+    ROOT d = f32[19,21] dot(a, f32[37,21] divide(one, b)),
+        lhs_contracting_dims={1}, rhs_contracting_dims={0}""")
+    executable = assert_exact(source, [np.ones((19, 37), "f4"), np.full((37, 21), 0.5, "f4")])
+    assert templates(executable) == ["gemm"]
+
+
+def test_a_prologue_may_concatenate_off_the_vector_grid():
+    source = module("""a = f32[30,21] parameter(0)  b = f32[30,43] parameter(1)  w = f32[64,50] parameter(2)
+    x = f32[30,64] concatenate(a, b), dimensions={1}
+    ROOT d = f32[30,50] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}""")
+    assert templates(assert_exact(source)) == ["gemm"]
+
+
+def test_a_tile_that_cannot_fit_registers_is_refused():
+    with pytest.raises(hlofuse.InputError, match=r"config of fusion.0: tile_m x tile_n"):
+        hlofuse.compile(product(64, 64, 64), configs={"*": {"tile_m": 64, "tile_n": 64}})

@@ -1,0 +1,68 @@
+"""Short ways to write a module, and to hold its compiled code to the evaluator."""
+
+import ctypes
+import dataclasses
+import mmap
+
+import numpy as np
+
+import hlofuse
+from hlofuse.hlo.arguments import parameter_shapes
+from hlofuse.platforms.options import Options
+from hlofuse.service.plan import make_plan, platform_for
+
+_REDUCERS = "\n".join(
+    f"{op}_{t} {{ a = {t}[] parameter(0) b = {t}[] parameter(1) ROOT c = {t}[] {op}(a, b) }}"
+    for op in ("add", "maximum", "subtract")
+    for t in ("f32", "f64", "s32", "bf16")
+)
+
+
+def module(entry, callees=""):
+    """Reducers such as add_f32 and maximum_s32 are there to be used."""
+    return hlofuse.parse(f"HloModule test\n{_REDUCERS}\n{callees}\nENTRY main {{\n{entry}\n}}")
+
+
+def small_integers(module, seed=0):
+    """Arguments whose sums and products are exact in any order."""
+    rng = np.random.default_rng(seed)
+    return [rng.integers(-3, 4, x.dims).astype(x.dtype.numpy) for x in parameter_shapes(module)]
+
+
+def fenced(array, at_end=True):
+    """A read-only copy that touches an unmapped page, so that reading past it, or writing it, crashes."""
+    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
+    start = mmap.PAGESIZE + (pages - array.nbytes if at_end else 0)
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    protect, base = ctypes.CDLL(None).mprotect, memory.ctypes.data
+    assert protect(ctypes.c_void_p(base), ctypes.c_size_t(memory.size), 0) == 0
+    assert protect(ctypes.c_void_p(base + mmap.PAGESIZE), ctypes.c_size_t(pages), mmap.PROT_READ) == 0
+    return copy
+
+
+def compile_for(module, target="cpu", **options):
+    """Also takes the target "wide": AVX-512's schedules, in instructions that this machine has."""
+    if target != "wide":
+        return hlofuse.compile(module, target, **options)
+    checked = Options.of(options)
+    platform = dataclasses.replace(platform_for("cpu", checked), vector_bytes=64, vector_registers=32)
+    return hlofuse.Executable(make_plan(module, platform, checked))
+
+
+def assert_exact(module, arguments=None, **options):
+    """Gives the executable, once it has matched the evaluator without reading out of bounds."""
+    arguments = small_integers(module) if arguments is None else arguments
+    executable, wanted = compile_for(module, **options), hlofuse.evaluate(module, *arguments)
+    for at_end in True, False:
+        results = executable(*(fenced(x, at_end) for x in arguments))
+        for got, want in zip(results, wanted, strict=True):
+            assert got.dtype == want.dtype
+            np.testing.assert_array_equal(got.astype(np.float64), want.astype(np.float64))
+    return executable
+
+
+def templates(executable):
+    """One for each fusion, in the order of their launches."""
+    return list({kernel.fusion: kernel.template for kernel in executable.kernels}.values())
