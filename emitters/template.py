@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from ..hlo.decisions import Match, Refusal
 from ..hlo.dtypes import DType
@@ -26,6 +26,7 @@ from .kernel.indexed import KernelBuilder
 from .kernel.ir import Buffer, Kernel, Value
 
 Config = Mapping[str, int]
+B = TypeVar("B", bound=KernelBuilder)
 
 
 class Template:
@@ -87,8 +88,8 @@ class Launch:
         return self.workspaces[-1]
 
     @contextmanager
-    def kernel(self, tasks: int) -> Iterator[KernelBuilder]:
-        b = KernelBuilder(self.platform, self.buffers, tasks)
+    def kernel(self, tasks: int, builder: type[B] = KernelBuilder) -> Iterator[B]:
+        b = builder(self.platform, self.buffers, tasks)
         for buffer in self.inputs.values():
             buffer.constant_in = b.root
         yield b

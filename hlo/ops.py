@@ -87,6 +87,18 @@ OPS: dict[str, Op] = {
     )
 }
 
+#: Custom calls that only say where a value should live, or how it should be laid out.
+IDENTITY_TARGETS = frozenset(
+    {
+        "LayoutConstraint",
+        "MoveToDevice",
+        "MoveToHost",
+        "Sharding",
+        "annotate_device_placement",
+        "xla.sdy.FuncResultSharding",
+    }
+)
+
 
 def is_elementwise(opcode: str) -> bool:
     return opcode in OPS and OPS[opcode].elementwise

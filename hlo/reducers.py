@@ -7,7 +7,8 @@ import math
 from .dtypes import DType
 from .ir import Computation
 
-_MONOIDS = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"})
+#: The associative, commutative ops.
+MONOIDS = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"})
 
 
 def monoids(reducer: Computation) -> tuple[str, ...] | None:
@@ -16,7 +17,7 @@ def monoids(reducer: Computation) -> tuple[str, ...] | None:
     results = root.operands if root.opcode == "tuple" else (root,)
     for k, result in enumerate(results):
         own = {reducer.parameters[k], reducer.parameters[count + k]}
-        if result.opcode not in _MONOIDS or set(result.operands) != own:
+        if result.opcode not in MONOIDS or set(result.operands) != own:
             return None
     return tuple(result.opcode for result in results)
 
@@ -46,4 +47,4 @@ def identity(opcode: str, dtype: DType) -> float:
         return least if opcode == "maximum" else greatest
     if opcode == "and":
         return -1 if dtype.is_signed else dtype.max
-    return 1 if opcode == "multiply" else -0.0
+    return 1 if opcode == "multiply" else -0.0 if dtype.is_float else 0

@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 
 from ..hlo.ir import Computation, Instruction, Module
 from ..hlo.program import Copy, Loop, Program, Run, Slot, Space, Step, Switch
-from ..hlo.shape import Shape, TupleShape, leaves
+from ..hlo.shape import leaves
 from .arena import pack
 from .control_flow import branches
 from .schedule import schedule
+from .views import first_leaf, leaf_count, makers, origins, passed_through, replaced_state
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,40 +57,10 @@ class _Buffer:
 _Pending = Callable[[], Step]
 
 
-def _leaf_count(shape: Shape) -> int:
-    return sum(1 for _ in leaves(shape))
-
-
-def _passed_through(loop: Instruction) -> list[bool]:
-    """For each leaf of a loop's state, whether the body returns it unchanged."""
-    body = loop.attrs["body"]
-    if body.root.opcode != "tuple" or any(isinstance(x.shape, TupleShape) for x in body.root.operands):
-        return [body.root is body.parameters[0]] * _leaf_count(loop.shape)
-    return [
-        x.opcode == "get-tuple-element" and x.operands[0] is body.parameters[0] and x.attrs["index"] == k
-        for k, x in enumerate(body.root.operands)
-    ]
-
-
-def _replaced_state(body: Computation) -> dict[Instruction, list[Instruction]]:
-    """The fusions that make a loop's next state, each with the old values that it replaces."""
-    if body.root.opcode != "tuple":
-        return {}
-    makers = []
-    for new in body.root.operands:
-        while new.opcode in ("reshape", "get-tuple-element"):
-            new = new.operands[0]
-        makers.append(new)
-    replaced: dict[Instruction, list[Instruction]] = {x: [] for x in makers if x.opcode == "fusion"}
-    for node in body.instructions:
-        if node.opcode == "get-tuple-element" and node.operands[0] is body.parameters[0]:
-            replaced.get(makers[node.attrs["index"]], []).append(node)
-    return replaced
-
-
 class _Assigner:
     def __init__(self, needs: Mapping[str, Needs]) -> None:
         self.needs, self.time = needs, 0
+        self.updates = {name: need.updates for name, need in needs.items()}
         self.arena: list[_Buffer] = []
         self.constants: list[Instruction] = []
         self.slots: dict[_Buffer, Slot] = {}
@@ -132,6 +103,7 @@ class _Scope:
         computation: Computation,
         arguments: Sequence[_Buffer],
         owned: Sequence[_Buffer] = (),
+        old_state: Mapping[Instruction, Sequence[Instruction]] | None = None,
     ) -> None:
         self.a, self.computation, self.steps = assigner, computation, list[_Pending]()
         self._made: set[_Buffer] = set()
@@ -139,12 +111,12 @@ class _Scope:
         self._values: dict[Instruction, list[_Buffer]] = {}
         #: How many reads of each buffer are still to come.
         self._reads: dict[_Buffer, int] = {}
-        self._old_state = _replaced_state(computation) if owned else {}
+        self._old_state = old_state or {}
         order = schedule(computation, self._overwrites)
         self._uses = self._count_uses(order)
         remaining = iter(arguments)
         for parameter in computation.parameters:
-            self._define(parameter, list(itertools.islice(remaining, _leaf_count(parameter.shape))))
+            self._define(parameter, list(itertools.islice(remaining, leaf_count(parameter.shape))))
         for node in order:
             if node.opcode != "parameter":
                 self._lower(node)
@@ -152,18 +124,24 @@ class _Scope:
 
     def _overwrites(self, node: Instruction) -> list[Instruction]:
         if node.opcode == "while" and node.operands[0].opcode == "tuple":
-            state = zip(node.operands[0].operands, _passed_through(node), strict=False)
+            state = zip(node.operands[0].operands, passed_through(node), strict=False)
             return [value for value, unchanged in state if not unchanged]
+        if node.opcode == "conditional":
+            return [
+                x
+                for given in node.operands[1:]
+                for x in (given.operands if given.opcode == "tuple" else [given])
+            ]
         updated = self.a.needs[node.name].updates.values() if node.opcode == "fusion" else ()
         return [*(node.operands[k] for k in updated), *self._old_state.get(node, ())]
 
     def _count_uses(self, order: Sequence[Instruction]) -> dict[Instruction, list[int]]:
         """For each leaf of each value, how many operands of real steps read it, through any views."""
-        uses = {node: [0] * _leaf_count(node.shape) for node in order}
-        uses[self.computation.root] = [1] * _leaf_count(self.computation.root.shape)
+        uses = {node: [0] * leaf_count(node.shape) for node in order}
+        uses[self.computation.root] = [1] * leaf_count(self.computation.root.shape)
         for node in reversed(order):
             if node.opcode == "get-tuple-element":
-                start = _first_leaf(node)
+                start = first_leaf(node)
                 for k, count in enumerate(uses[node]):
                     uses[node.operands[0]][start + k] += count
                 continue
@@ -204,7 +182,7 @@ class _Scope:
         if node.opcode in ("tuple", "reshape"):
             self._values[node] = operands
         elif node.opcode == "get-tuple-element":
-            self._values[node] = operands[_first_leaf(node) :][: _leaf_count(node.shape)]
+            self._values[node] = operands[first_leaf(node) :][: leaf_count(node.shape)]
         elif node.opcode == "constant":
             self._define(node, [_Buffer(node.array.bytes, Space.CONSTANT, len(self.a.constants))])
             self.a.constants.append(node)
@@ -234,17 +212,14 @@ class _Scope:
         return outputs
 
     def _while(self, node: Instruction, operands: list[_Buffer]) -> list[_Buffer]:
-        a, unchanged, state = self.a, _passed_through(node), list[_Buffer]()
-        for k, (buffer, fixed) in enumerate(zip(operands, unchanged, strict=True)):
-            state.append(
-                buffer if fixed else self._private(buffer, operands, state, _leaf_name(node.operands[0], k))
-            )
+        a, unchanged, state = self.a, passed_through(node), list[_Buffer]()
+        for buffer, fixed, (maker, _) in zip(operands, unchanged, makers(node.operands[0]), strict=True):
+            state.append(buffer if fixed else self._private(buffer, operands, state, maker.name))
         a.touch(state)
         condition = _Scope(a, node.attrs["condition"], state)
         a.touch(condition.results)
-        body = _Scope(
-            a, node.attrs["body"], state, [x for x, fixed in zip(state, unchanged, strict=True) if not fixed]
-        )
+        changing = [x for x, fixed in zip(state, unchanged, strict=True) if not fixed]
+        body = _Scope(a, node.attrs["body"], state, changing, replaced_state(node.attrs["body"]))
         body.deliver(state, "the loop's old state is still read after its new value is made")
         a.touch(state)
         flag = condition.results[0]
@@ -252,11 +227,20 @@ class _Scope:
         return state
 
     def _conditional(self, node: Instruction, operands: list[_Buffer]) -> list[_Buffer]:
-        a, results = self.a, [self._new(leaf.bytes) for leaf in leaves(node.shape)]
+        a, results = self.a, list[_Buffer]()
+        arguments = [self._values[operand] for operand in node.operands[1:]]
+        kept = [origins(branch, a.updates) for branch in branches(node)]
+        for k, leaf in enumerate(leaves(node.shape)):
+            # A result takes over the dying operand that some branch returns, or updates and returns.
+            same = (
+                given[n] for given, found in zip(arguments, kept, strict=True) if (n := found[k]) is not None
+            )
+            spare = (x for x in same if all(self._is_spare(x, given) for given in arguments if x in given))
+            results.append(next((x for x in spare if x not in results), None) or self._new(leaf.bytes))
         a.touch(operands)
         scopes = []
-        for branch, operand in zip(branches(node), node.operands[1:], strict=True):
-            scopes.append(_Scope(a, branch, self._values[operand]))
+        for branch, given in zip(branches(node), arguments, strict=True):
+            scopes.append(_Scope(a, branch, given, [x for x in results if x in given]))
             scopes[-1].deliver(results, "a branch returns a value that it did not make")
         a.touch([*operands, *results])
         dtype = node.operands[0].dtype
@@ -265,7 +249,7 @@ class _Scope:
 
     def deliver(self, targets: Sequence[_Buffer], reason: str) -> None:
         """Makes the results end in the targets."""
-        results, held = self.results, set(self.results)
+        results, held, made_by = self.results, set(self.results), makers(self.computation.root)
         moves: dict[_Buffer, tuple[_Buffer, str]] = {}
         for k, (result, target) in enumerate(zip(results, targets, strict=True)):
             if result is target or not result.size:
@@ -275,7 +259,7 @@ class _Scope:
             if result in self._made and result.same_as is None and target not in held and is_free:
                 result.same_as = target
             else:
-                moves[target] = result, _leaf_name(self.computation.root, k)
+                moves[target] = result, made_by[k][0].name
         while moves:  # All at once: a target is written only when no other move still has to read it.
             sources = {source for source, _ in moves.values()}
             ready = [target for target in moves if target not in sources]
@@ -291,21 +275,6 @@ class _Scope:
 
     def finished(self) -> tuple[Step, ...]:
         return tuple(step() for step in self.steps)
-
-
-def _first_leaf(element: Instruction) -> int:
-    shape = element.operands[0].shape
-    assert isinstance(shape, TupleShape)
-    return sum(map(_leaf_count, shape.elements[: element.attrs["index"]]))
-
-
-def _leaf_name(value: Instruction, k: int) -> str:
-    if value.opcode == "tuple":
-        for operand in value.operands:
-            if k < (count := _leaf_count(operand.shape)):
-                return _leaf_name(operand, k)
-            k -= count
-    return value.name
 
 
 def assign_buffers(module: Module, needs: Mapping[str, Needs]) -> Program:

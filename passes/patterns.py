@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
 from ..hlo.attrs import ELIDED
 from ..hlo.dtypes import DType, Kind
 from ..hlo.ir import Computation, Instruction
 from ..hlo.ops import OPS
+from ..hlo.reducers import MONOIDS, identity, monoids
 
 #: `copy` is left out: the first rule to see one removes it.
 ELEMENTWISE = tuple(name for name, op in OPS.items() if op.elementwise and name != "copy")
@@ -26,7 +26,6 @@ DATA_MOVING = frozenset(
         "transpose",
     }
 )
-COMMUTATIVE = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"})
 
 
 def is_literal(node: Instruction) -> bool:
@@ -49,25 +48,13 @@ def squeezed(dims: Iterable[int]) -> tuple[int, ...]:
 
 def combiner(reducer: Computation) -> str | None:
     """The opcode of a reducer that is one commutative op on its two parameters."""
-    root = reducer.root
-    if root.opcode in COMMUTATIVE and reducer.parameters in (root.operands, root.operands[::-1]):
-        return root.opcode
-    return None
+    opcodes = monoids(reducer)
+    return opcodes[0] if opcodes and reducer.root.opcode != "tuple" else None
 
 
 def identity_of(opcode: str, dtype: DType) -> float | None:
     """The value that a commutative op leaves its other operand unchanged by, up to the sign of zero."""
-    if opcode == "multiply":
-        return 1
-    if opcode in ("add", "or", "xor"):
-        return 0
-    if opcode == "and":
-        return -1 if dtype.is_signed else dtype.max
-    if opcode == "maximum":
-        return -math.inf if dtype.is_float else dtype.min
-    if opcode == "minimum":
-        return math.inf if dtype.is_float else dtype.max
-    return None
+    return identity(opcode, dtype) if opcode in MONOIDS else None
 
 
 def starts_from_identity(reducer: Computation, init: Instruction) -> bool:

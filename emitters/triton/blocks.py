@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...hlo.dtypes import S32, S64, DType, unsigned
@@ -13,7 +12,6 @@ from ...hlo.index import Index
 from ..bodies.formats import MANTISSA_BITS, bits_of, sign_bit, with_sign_of
 from ..kernel.indexed import KernelBuilder
 from ..kernel.ir import Buffer, Value
-from ..template import Launch
 
 
 def _negate(x: Value) -> Value:
@@ -94,13 +92,3 @@ class BlockBuilder(KernelBuilder):
 
     def dot(self, lhs: Value, rhs: Value, total: Value, precision: str) -> Value:
         return self.here("dot", total.dtype, total.shape, (lhs, rhs, total), precision)
-
-
-@contextmanager
-def block_kernel(launch: Launch, programs: int) -> Iterator[BlockBuilder]:
-    """`launch.kernel`, for Triton."""
-    b = BlockBuilder(launch.platform, launch.buffers, programs)
-    for buffer in launch.inputs.values():
-        buffer.constant_in = b.root
-    yield b
-    launch.kernels.append(b.finish())

@@ -26,7 +26,7 @@ from ..kernel.builder import Carry
 from ..kernel.indexed import Part, ceil_div
 from ..kernel.ir import Value
 from ..template import Config, Declined, Launch, Template
-from .blocks import BlockBuilder, Range, all_of, block_kernel
+from .blocks import BlockBuilder, Range, all_of
 from .gemm_tiles import USUAL_BLOCK, check_config, gemm_configs, input_precision, operand_type
 
 #: Up to this depth, or this many multiplies in each batch, even the smallest block is mostly padding.
@@ -101,7 +101,7 @@ class _Product:
             return
         partials = launch.workspace(self.accumulator, self.splits * count)
         self._multiply(lambda b, offset, total, mask: b.store(partials, offset, total, mask))
-        with block_kernel(launch, ceil_div(count, _FINISHED_AT_ONCE)) as b:
+        with launch.kernel(ceil_div(count, _FINISHED_AT_ONCE), BlockBuilder) as b:
             offset, mask = b.span(b.task * _FINISHED_AT_ONCE, (_FINISHED_AT_ONCE,), count)
             carry = Carry([b.load(partials, offset, mask)])
             with b.loop(1, self.splits, carry) as split:
@@ -111,7 +111,7 @@ class _Product:
     def _multiply(self, store: _Store) -> None:
         """Each split's results are stored after those of the split before it."""
         counts = self.splits, self.batch, ceil_div(self.m, self.block_m), ceil_div(self.n, self.block_n)
-        with block_kernel(self.launch, math.prod(counts)) as b:
+        with self.launch.kernel(math.prod(counts), BlockBuilder) as b:
             split, batch, down, across = digits(b.task, counts)
             rows = b.span(down * self.block_m, (self.block_m, 1), self.m)
             columns = b.span(across * self.block_n, (1, self.block_n), self.n)

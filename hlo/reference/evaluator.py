@@ -12,6 +12,7 @@ from ..attrs import ELIDED
 from ..dtypes import Kind
 from ..errors import LimitError, UnsupportedError
 from ..ir import Computation, Instruction, Module, post_order, reachable
+from ..ops import IDENTITY_TARGETS
 from ..shape import ArrayShape, leaves
 from .combiner import Arrays, Mapper
 from .contractions import convolution, dot
@@ -22,17 +23,6 @@ from .movement import MOVEMENT
 from .reductions import reduce, reduce_window
 from .values import Value, compact, flatten, nest
 
-#: Custom calls that only annotate their operand.
-IDENTITY_TARGETS = frozenset(
-    {
-        "Sharding",
-        "LayoutConstraint",
-        "MoveToDevice",
-        "MoveToHost",
-        "annotate_device_placement",
-        "xla.sdy.FuncResultSharding",
-    }
-)
 #: Parts of NumPy stop at this many axes.
 _MAX_RANK = 32
 #: NumPy refuses even a view whose size overflows an address, and elements are widened to 16 bytes.

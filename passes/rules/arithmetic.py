@@ -13,8 +13,9 @@ import ml_dtypes
 
 from ...hlo.dtypes import BF16, F16, F32, F64, PRED, DType
 from ...hlo.ir import Instruction
+from ...hlo.reducers import MONOIDS
 from ..builder import Builder, RuleSet
-from ..patterns import COMMUTATIVE, identity_of, uniform_value
+from ..patterns import identity_of, uniform_value
 
 RULES = RuleSet()
 
@@ -38,7 +39,7 @@ def _is_negative(value: float) -> bool:
     return math.copysign(1, value) < 0
 
 
-@RULES.on(*COMMUTATIVE)
+@RULES.on(*MONOIDS)
 def identity_or_absorbing_operand(node: Instruction, b: Builder) -> Instruction | None:
     """x * 1, max(x, -inf), x + -0.0 and the like -> x; all pass a NaN on. Only integers absorb.
 

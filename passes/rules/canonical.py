@@ -12,6 +12,7 @@ import numpy as np
 
 from ...hlo.dtypes import Kind
 from ...hlo.ir import Computation, Instruction
+from ...hlo.ops import IDENTITY_TARGETS
 from ...hlo.shape import ArrayShape, Shape, TupleShape, leaves
 from ..builder import Builder, RuleSet
 from ..patterns import is_literal
@@ -21,17 +22,6 @@ from .empty import empty_constant
 
 RULES = RuleSet(required=True)
 
-#: Custom calls that only say where a value should live, or how it should be laid out.
-_ANNOTATIONS = frozenset(
-    {
-        "LayoutConstraint",
-        "MoveToDevice",
-        "MoveToHost",
-        "Sharding",
-        "annotate_device_placement",
-        "xla.sdy.FuncResultSharding",
-    }
-)
 #: Elements looked at before a whole literal is scanned for equal ones; weights differ within these.
 _LITERAL_SAMPLE = 64
 
@@ -51,7 +41,9 @@ def drop_async_copy(node: Instruction, b: Builder) -> Instruction | None:
 @RULES.on("custom-call")
 def drop_annotation(node: Instruction, b: Builder) -> Instruction | None:
     is_identity = [x.shape for x in node.operands] == [node.shape]
-    return node.operands[0] if is_identity and node.attrs.get("custom_call_target") in _ANNOTATIONS else None
+    return (
+        node.operands[0] if is_identity and node.attrs.get("custom_call_target") in IDENTITY_TARGETS else None
+    )
 
 
 @RULES.on("get-tuple-element")

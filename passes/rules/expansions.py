@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 from ...hlo.attrs import Raw, WindowDim
 from ...hlo.dtypes import DTYPES, S32, S64, Kind, unsigned
 from ...hlo.ir import Computation, Instruction
+from ...hlo.reducers import MONOIDS
 from ...hlo.shape import ArrayShape, leaves
 from ..builder import Builder, RuleSet
 from ..effects import is_set
-from ..patterns import COMMUTATIVE, identity_of, uniform_value
+from ..patterns import identity_of, uniform_value
 from ..rebuild import inline, is_liftable, lift
 
 RULES = RuleSet(required=True)
@@ -69,7 +70,7 @@ def expand_cumulative_scan(node: Instruction, b: Builder) -> Instruction | None:
     if step.root.opcode != "tuple" or len(step.root.operands) != 2 or 0 in x.dims:
         return None
     total, carry = step.root.operands
-    if total is not carry or total.opcode not in COMMUTATIVE:
+    if total is not carry or total.opcode not in MONOIDS:
         return None
     identity = identity_of(total.opcode, x.dtype)
     if step.parameters not in (total.operands, total.operands[::-1]) or identity is None:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from ...hlo.dtypes import PRED
 from ...hlo.ir import Instruction
 from ..builder import Builder, RuleSet
+from ..control_flow import branches
 from ..patterns import uniform_value
 from ..rebuild import inline, is_liftable, lift
 
@@ -114,7 +115,6 @@ def constant_branch(node: Instruction, b: Builder) -> Instruction | None:
     selector, *arguments = node.operands
     if (value := uniform_value(selector)) is None:
         return None
-    attrs = node.attrs
-    branches = attrs.get("branch_computations") or (attrs["true_computation"], attrs["false_computation"])
-    taken = int(not value) if selector.dtype is PRED else int(value) if 0 <= value < len(branches) else -1
-    return inline(b, branches[taken], [arguments[taken]])
+    bodies = branches(node)
+    taken = int(not value) if selector.dtype is PRED else int(value) if 0 <= value < len(bodies) else -1
+    return inline(b, bodies[taken], [arguments[taken]])

@@ -38,6 +38,24 @@ def test_a_recurrence_reads_and_updates_one_buffer_without_copying_it():
     assert_exact(source)
 
 
+@pytest.mark.parametrize("other", [lambda x, i: x, lambda x, i: x.at[i - 1].set(7)], ids=["keeps", "updates"])
+def test_a_branch_updates_loop_state_without_copying_it(other):
+    def step(i, x):
+        return jax.lax.cond(i % 3 == 0, lambda x, i: x.at[i].add(x[i - 1]), other, x, i)
+
+    source = from_jax(lambda x: jax.lax.fori_loop(1, 40, step, x), (40, 16))
+    assert bytes_copied_in_loops(source) <= 4  # The counter may be.
+    assert_exact(source)
+
+
+def test_a_branch_leaves_alone_an_operand_that_is_read_afterwards():
+    def function(x):
+        y = x * x
+        return jax.lax.cond(x[0] > -9, lambda y: y.at[3].set(-1), lambda y: y, y) + y[::-1]
+
+    assert_exact(from_jax(function, (16,)))
+
+
 def test_a_stencil_is_computed_in_full_before_it_is_written():
     def step(_, u):
         return u.at[1:-1].set(jnp.clip(u[:-2] - u[2:] + u[1:-1], -9, 9))
