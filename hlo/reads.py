@@ -7,6 +7,7 @@ Every offset is in bounds, even where its guards fail.
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -104,9 +105,16 @@ def _pad(node: Instruction, at: list[Index]) -> list[Read]:
     return inside if inside and not inside[0].guards else [*inside, Read(fill, ZERO)]
 
 
+@functools.lru_cache(maxsize=8)
+def _operand_ends(concatenate: Instruction) -> list[int]:
+    """Kept, since a wide concatenate is asked about each of its pieces in turn."""
+    (axis,) = concatenate.ints("dimensions")
+    return list(itertools.accumulate(operand.dims[axis] for operand in concatenate.operands))
+
+
 def _concatenate(node: Instruction, at: list[Index]) -> list[Read]:
     (axis,) = node.ints("dimensions")
-    ends = list(itertools.accumulate(operand.dims[axis] for operand in node.operands))
+    ends = _operand_ends(node)
     first, last = (min(bisect.bisect_right(ends, x), len(ends) - 1) for x in (at[axis].low, at[axis].high))
     result = []
     for operand, end in zip(node.operands[first : last + 1], ends[first : last + 1], strict=True):

@@ -30,14 +30,15 @@ def may_reorder(reducer: Computation) -> bool:
     root, count = reducer.root, len(reducer.parameters) // 2
     if root.opcode != "tuple" or count < 2:
         return False
+    compared = [set(node.operands) for node in reducer.instructions if node.opcode == "compare"]
     for k, result in enumerate(root.operands):
         own = {reducer.parameters[k], reducer.parameters[count + k]}
-        picks = result.operands[1:] if result.opcode == "select" else result.operands
-        if result.opcode not in ("select", "maximum", "minimum") or set(picks) != own:
+        if result.opcode in ("maximum", "minimum") and set(result.operands) == own:
+            continue
+        # An operand that is picked but never compared would go to whichever of a tie came first.
+        if result.opcode != "select" or set(result.operands[1:]) != own or own not in compared:
             return False
-    # Without a comparison of the last operand, the indices, a tie would go to whichever came first.
-    tie_break = {reducer.parameters[count - 1], reducer.parameters[-1]}
-    return any(node.opcode == "compare" and set(node.operands) == tie_break for node in reducer.instructions)
+    return True
 
 
 def identity(opcode: str, dtype: DType) -> float:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..hlo.errors import InputError, UnsupportedError
+from ..hlo.errors import InputError, LimitError, UnsupportedError
 from ..hlo.ir import Module
 from ..hlo.reference.evaluator import evaluate_module
 from ..hlo.text.parser import parse_module
@@ -43,11 +45,23 @@ def _module(module: Module | str) -> Module:
     return module if isinstance(module, Module) else parse(module)
 
 
+@contextmanager
+def _bounded_nesting() -> Iterator[None]:
+    """Nothing recurses along a graph, but loops and branches inside one another do take stack."""
+    try:
+        yield
+    except RecursionError:
+        hint = "flatten them, or raise the limit with sys.setrecursionlimit"
+        raise LimitError("the module's loops, branches or calls are nested too deeply", hint=hint) from None
+
+
+@_bounded_nesting()
 def evaluate(module: Module | str, *arguments: object) -> tuple[np.ndarray, ...]:
     """Runs a module op by op in NumPy. It is slow, and shares no arithmetic with compiled code."""
     return evaluate_module(_module(module), arguments)
 
 
+@_bounded_nesting()
 def plan(module: Module | str, target: str = "auto", **options: Any) -> Plan:
     """All of `compile` but code generation."""
     checked = Options.of(options)
@@ -59,6 +73,7 @@ def plan(module: Module | str, target: str = "auto", **options: Any) -> Plan:
     return make_plan(_module(module), platform, checked)
 
 
+@_bounded_nesting()
 def compile(module: Module | str, target: str = "auto", **options: Any) -> Executable:
     """Fuses a module and builds its kernels, for any target from any machine."""
     return Executable(plan(module, target, **options))

@@ -46,6 +46,18 @@ def test_a_reducer_that_is_not_commutative_runs_in_order(dims):
     np.testing.assert_array_equal(hlofuse.compile(source)(x)[0], 5 - x.sum(1))
 
 
+def test_an_argmax_that_breaks_ties_by_order_alone_runs_in_order():
+    pick = """pick { i = s32[] parameter(0)  v = f32[] parameter(1)  j = s32[] parameter(2)
+        w = f32[] parameter(3)  keep = pred[] compare(v, w), direction=GE
+        ROOT t = (s32[], f32[]) tuple(s32[] select(keep, i, j), f32[] select(keep, v, w)) }"""
+    entry = """x = f32[100] parameter(0)  i = s32[100] iota(), iota_dimension=0
+    ROOT r = (s32[], f32[]) reduce(i, x, s32[] constant(0), f32[] constant(-inf)),
+        dimensions={0}, to_apply=pick"""
+    x = np.zeros(100, np.float32)
+    x[[5, 32]] = 1
+    assert hlofuse.compile(module(entry, pick))(x) == (5, 1)
+
+
 @pytest.mark.parametrize("dims", [(3, 1000), (2, 200_000), (1000, 40)], ids=str)
 def test_bf16_sums_accumulate_in_f32(dims):
     axis = dims.index(max(dims))
