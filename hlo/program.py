@@ -12,6 +12,8 @@ from .ir import Instruction
 
 #: Of the arena and of everything in it: a cache line, and the widest vector.
 ALIGNMENT = 64
+#: Temporaries of up to this many bytes are the program's locals, and stay in registers where they can.
+LOCAL_BYTES = 8
 
 
 class Space(Enum):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..hlo.ir import Computation, Instruction, Module
-from ..hlo.program import Copy, Loop, Program, Run, Slot, Space, Step, Switch
+from ..hlo.program import LOCAL_BYTES, Copy, Loop, Program, Run, Slot, Space, Step, Switch
 from ..hlo.shape import leaves
 from .arena import pack
 from .control_flow import branches
@@ -41,6 +41,7 @@ class _Buffer:
     #: When its contents were first written, and last touched.
     first: int = 0
     last: int = 0
+    is_loop_state: bool = False
     #: The buffer that it turned out to be.
     same_as: _Buffer | None = None
     #: The buffers that die where this one is first written, and that it could have overwritten.
@@ -219,6 +220,8 @@ class _Scope:
         condition = _Scope(a, node.attrs["condition"], state)
         a.touch(condition.results)
         changing = [x for x, fixed in zip(state, unchanged, strict=True) if not fixed]
+        for buffer in changing:
+            buffer.is_loop_state = True
         body = _Scope(a, node.attrs["body"], state, changing, replaced_state(node.attrs["body"]))
         body.deliver(state, "the loop's old state is still read after its new value is made")
         a.touch(state)
@@ -256,6 +259,10 @@ class _Scope:
                 continue
             last_read = target.last if target in self._owned else 0
             is_free = last_read < result.first or (last_read == result.first and target in result.heirs)
+            # In the caller's memory, a scalar would have to be stored at every step of its loop.
+            is_free &= not (
+                result.is_loop_state and result.size <= LOCAL_BYTES and target.space is Space.RESULT
+            )
             if result in self._made and result.same_as is None and target not in held and is_free:
                 result.same_as = target
             else:
@@ -283,6 +290,6 @@ def assign_buffers(module: Module, needs: Mapping[str, Needs]) -> Program:
     shapes = [leaf for parameter in entry.parameters for leaf in leaves(parameter.shape)]
     scope = _Scope(assigner, entry, [_Buffer(x.bytes, Space.PARAMETER, k) for k, x in enumerate(shapes)])
     results = [_Buffer(x.bytes, Space.RESULT, k) for k, x in enumerate(leaves(entry.root.shape))]
-    scope.deliver(results, "a result is an argument, a constant or another result")
+    scope.deliver(results, "a result is an argument, a constant, a loop's scalar or another result")
     arena_bytes = assigner.place_arena()
     return Program(scope.finished(), len(shapes), len(results), tuple(assigner.constants), arena_bytes)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ...hlo.dtypes import PRED
-from ...hlo.program import Copy, Loop, Program, Run, Slot, Space, Step, Switch
+from ...hlo.program import LOCAL_BYTES, Copy, Loop, Program, Run, Slot, Space, Step, Switch
 
 ENTRY = "hlofuse_main"
 _PARAMETERS = "ptr %arrays, ptr %constants, ptr %arena, ptr %scratch, i64 %threads"
@@ -22,8 +22,6 @@ DECLARATIONS = {
     "hlofuse_cancelled": "@hlofuse_cancelled = external global i32",
     "llvm.memcpy": "declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)",
 }
-#: Temporaries of up to this many bytes are locals, which LLVM keeps in registers across inlined kernels.
-_LOCAL_BYTES = 8
 #: Copies of up to this many bytes are made inline, and not shared between threads.
 _INLINE_COPY_BYTES = 128 << 10
 
@@ -69,8 +67,8 @@ class _ProgramPrinter:
         return name
 
     def address(self, slot: Slot) -> str:
-        if slot.space is Space.ARENA and slot.size <= _LOCAL_BYTES:
-            self.locals[slot.owner] = f"  %local{slot.owner} = alloca [{_LOCAL_BYTES} x i8], align 8"
+        if slot.space is Space.ARENA and slot.size <= LOCAL_BYTES:
+            self.locals[slot.owner] = f"  %local{slot.owner} = alloca [{LOCAL_BYTES} x i8], align 8"
             return f"%local{slot.owner}"
         if slot.space is Space.ARENA:
             return self.emit(f"getelementptr i8, ptr %arena, i64 {slot.place}")

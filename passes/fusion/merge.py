@@ -23,6 +23,8 @@ from .refusals import CheaperApart, Illegal, OverLimit
 MAX_ARRAYS = 24
 #: How many of an input's later readers each reader is tried with, which keeps the search linear.
 _SIBLING_WINDOW = 3
+#: How much slower one kernel reads an array in two orders than two kernels do.
+_CROSSING = 1.25
 
 Unit = Group | Instruction
 
@@ -193,9 +195,10 @@ class Merger:
         for node, found in sites.items():
             if node not in group.nodes:
                 touched = sum(site.evaluations for site in found) / element_count(node)
-                time += roofline.transfer_ns(byte_count(node)) * min(
-                    touched, max(1, *(s.share for s in found))
-                )
+                # Reads share a sweep only if they advance together; crossing ones also fight for the cache.
+                orders = len({site.offset.stride(site.loops[0]) for site in found if site.loops})
+                sweeps = min(touched, max(1, orders, *(site.share for site in found)))
+                time += roofline.transfer_ns(byte_count(node)) * sweeps * (_CROSSING if orders > 1 else 1)
             elif node not in group.heroes:
                 evaluations = sum(max(site.evaluations, lanes) for site in found)
                 time += evaluations * element_cost(node) / roofline.operations_per_ns

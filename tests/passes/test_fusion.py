@@ -80,6 +80,10 @@ def test_siblings_share_a_sweep():
     assert templates(compiled(lambda x: (x.max(0), (x * x).sum(0)), (3000, 200))) == ["columns"]
 
 
+def test_siblings_that_read_in_different_orders_stay_apart():
+    assert sorted(templates(compiled(lambda x: (-x, x.T), (500, 600)))) == ["rows", "transpose"]
+
+
 def test_a_saved_activation_is_an_extra_output():
     def function(x):
         e = jnp.exp(x)
