@@ -36,11 +36,19 @@ def _work(node: Instruction, is_scan: bool) -> tuple[float, float]:
     return count * is_arithmetic * (2 if node.opcode == "fma" else 1), count * cost
 
 
+def _bytes_read(parameter: Instruction, users: Sequence[Instruction]) -> int:
+    """All of it, unless it is only cut into."""
+    if all(x.opcode in ("slice", "dynamic-slice", "gather") and x.operands[0] is parameter for x in users):
+        return min(parameter.array.bytes, sum(x.array.bytes for x in users))
+    return parameter.array.bytes
+
+
 def describe_fusion(plan: Plan, run: Run) -> dict[str, Any]:
     node, roofline = run.fusion, plan.platform.roofline
     built, body = plan.built[node.name], node.attrs["calls"]
     ops = [x for x in body.instructions if x.opcode not in _NOT_OPS]
-    read = sum(x.array.bytes for k, x in enumerate(node.operands) if k not in built.needs.updates.values())
+    users, updated = body.users(), built.needs.updates.values()
+    read = sum(_bytes_read(x, users[x]) for k, x in enumerate(body.parameters) if k not in updated)
     written = sum(leaf.bytes for leaf in leaves(node.shape))
     counted = ops
     if built.needs.updates:  # Only the updates are touched, and not the whole of their target.

@@ -35,16 +35,6 @@ def print_module(module: Module) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def print_computation(computation: Computation) -> str:
-    """One computation, without those that it calls."""
-    return _Printer({}).computation(computation)
-
-
-def print_instruction(instruction: Instruction) -> str:
-    names = {node: node.name for node in (instruction, *instruction.operands)}
-    return _Printer({}).instruction(instruction, names, None)
-
-
 def _legal(name: str) -> str:
     """XLA refuses type names, odd characters and a leading `__`."""
     if not _NAME.fullmatch(name):
@@ -95,7 +85,7 @@ class _Printer:
         return "\n".join(lines)
 
     def instruction(
-        self, node: Instruction, names: Mapping[Instruction, str], printed: Mapping[str, str] | None
+        self, node: Instruction, names: Mapping[Instruction, str], printed: Mapping[str, str]
     ) -> str:
         """`printed` holds the new names of the instructions above this one, by their old names."""
         if node.opcode == "constant":
@@ -106,7 +96,7 @@ class _Printer:
             inside = ", ".join([f"%{names[operand]}" for operand in node.operands])
         parts = [f"%{names[node]} = {self._shape(node.shape)} {node.opcode}({inside})"]
         for name, value in node.attrs.items():
-            if name == "control-predecessors" and printed is not None:
+            if name == "control-predecessors":
                 # They are held by name, and a pass may have removed or moved what they name.
                 if kept := [f"%{printed[old]}" for old in _NAME.findall(value.text) if old in printed]:
                     parts.append(f"{name}={{{', '.join(kept)}}}")

@@ -14,7 +14,7 @@ from hlofuse.hlo.errors import Error
 from hlofuse.hlo.ir import Computation, Instruction, Module
 from hlofuse.hlo.shape import ArrayShape, Layout
 from hlofuse.hlo.text.parser import parse_module
-from hlofuse.hlo.text.printer import print_computation, print_instruction, print_module
+from hlofuse.hlo.text.printer import print_module
 from hlofuse.hlo.verify.verifier import verify
 
 SCALAR = ArrayShape(F32, ())
@@ -93,9 +93,8 @@ def test_what_jax_lowers_and_compiles_round_trips():
     ],
 )
 def test_what_xla_cannot_judge_is_printed_as_written(line):
-    entry = parse_module(f"m {{\n x = f32[] parameter(0)\n {line}\n}}").entry
-    assert print_instruction(entry.root) == line
-    assert print_computation(entry) == f"%m {{\n  %x = f32[] parameter(0)\n  ROOT {line}\n}}"
+    printed = print_module(parse_module(f"m {{\n x = f32[] parameter(0)\n {line}\n}}"))
+    assert printed.endswith(f"%m {{\n  %x = f32[] parameter(0)\n  ROOT {line}\n}}\n")
 
 
 def chain(name, names, attrs=None):

@@ -62,6 +62,12 @@ def test_the_users_names_never_reach_generated_code():
     assert "evil" not in kernel.name + kernel.code["llvm"] + kernel.code["asm"]
 
 
+def test_explain_counts_only_the_bytes_that_a_slice_reads():
+    source = module("""x = f32[1000,64] parameter(0)  i = s32[] parameter(1)
+    ROOT y = f32[1,64] dynamic-slice(x, i, s32[] constant(0)), dynamic_slice_sizes={1,64}""")
+    assert f"reads {64 * 4 + 4} B, writes {64 * 4} B" in hlofuse.compile(source).explain()
+
+
 def test_an_elided_constant_is_explained_but_never_run():
     executable = hlofuse.compile("ENTRY e {\n c = f32[99] constant({...})\n ROOT y = f32[99] abs(c) }")
     assert "abs" in executable.explain()
