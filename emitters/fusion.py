@@ -11,7 +11,7 @@ import numpy as np
 from ..hlo.cost import element_cost
 from ..hlo.decisions import Match, Matcher
 from ..hlo.index import Var
-from ..hlo.ir import Computation, Instruction
+from ..hlo.ir import Computation, Instruction, base_of, post_order
 from ..hlo.reads import REDUCTIONS, update_offset
 from ..hlo.sites import Counters, Site, Survey, common_dims, element_count, offset_in, output_site, survey
 from ..platforms.platform import Platform
@@ -67,13 +67,7 @@ class Fusion:
     def updated_operands(self) -> dict[int, int]:
         """For each output that starts as an operand and is updated in place, that operand's number."""
         count = self.heroes[self.hero].in_place if self.heroes else 0
-        updated = {}
-        for k in range(count):
-            target = self.hero.operands[k]
-            while target.opcode == "reshape":
-                target = target.operands[0]
-            updated[k] = target.attrs["number"]
-        return updated
+        return {k: base_of(self.hero.operands[k]).attrs["number"] for k in range(count)}
 
     def reread_operands(self) -> list[int]:
         """The updated operands that are read elsewhere than where they are written, and so need a copy."""
@@ -99,10 +93,7 @@ class Fusion:
         found = self.survey_outputs(loops, counters)
         if found.guards and self.stages:  # A stage might first be needed after part of its row is stored.
             return {}
-        prologue: set[Instruction] = set()
-        for node in reversed(self.body.instructions):
-            if node in prologue or node in self.heroes:
-                prologue.update(node.operands)
+        prologue = set(post_order(x for hero in self.heroes for x in hero.operands))
         total, reusable = max(map(element_count, self.outputs)), {}
         for k, output in enumerate(self.outputs):
             if element_count(output) == total:

@@ -100,6 +100,13 @@ class Module:
         return f"<HLO module {self.name}>"
 
 
+def base_of(node: Instruction) -> Instruction:
+    """What a chain of reshapes is a view of."""
+    while node.opcode == "reshape":
+        node = node.operands[0]
+    return node
+
+
 def post_order(roots: Iterable[Instruction]) -> list[Instruction]:
     """What the roots depend on, operands first."""
     order: list[Instruction] = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterable
 
-from ..hlo.ir import Computation, Instruction
+from ..hlo.ir import Computation, Instruction, base_of
 
 _VIEWS = frozenset({"tuple", "reshape"})
 
@@ -19,9 +19,7 @@ def schedule(
     position = {node: k for k, node in enumerate(nodes)}
 
     def readers(value: Instruction) -> list[Instruction]:
-        while value.opcode == "reshape":
-            value = value.operands[0]
-        found, views = [], [value]
+        found, views = [], [base_of(value)]
         while views:
             for user in users[views.pop()]:
                 (views if user.opcode in _VIEWS else found).append(user)

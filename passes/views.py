@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..hlo.ir import Computation, Instruction
+from ..hlo.ir import Computation, Instruction, base_of
 from ..hlo.shape import Shape, TupleShape, leaves
 
 
@@ -21,8 +21,7 @@ def first_leaf(element: Instruction) -> int:
 
 def makers(value: Instruction) -> list[tuple[Instruction, int]]:
     """For each array in a value, the instruction that makes it, and its number among that one's arrays."""
-    while value.opcode == "reshape":
-        value = value.operands[0]
+    value = base_of(value)
     if value.opcode == "tuple":
         return [maker for operand in value.operands for maker in makers(operand)]
     count, first = leaf_count(value.shape), 0

@@ -9,6 +9,7 @@ from ...hlo.dtypes import F32, F64
 from ...hlo.errors import LimitError
 from ...hlo.program import ALIGNMENT
 from ...platforms.platform import Backend, Platform
+from ..kernel.indexed import round_up
 from ..kernel.ir import AtomicAdd, Block, Buffer, For, If, Kernel, Prefetch, Store, Value
 from .primitives import PrimitivePrinter, memory_type, register_type, suffix, vector_type, width
 
@@ -32,7 +33,7 @@ _ATOMIC_ORDER = {
 
 def scratch_offsets(kernel: Kernel) -> list[int]:
     """Where each scratch buffer starts, and then where the last one ends."""
-    sizes = (-(-x.size * x.dtype.bytes // ALIGNMENT) * ALIGNMENT for x in kernel.scratch)
+    sizes = (round_up(x.size * x.dtype.bytes, ALIGNMENT) for x in kernel.scratch)
     return list(itertools.accumulate(sizes, initial=0))
 
 

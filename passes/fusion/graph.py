@@ -29,6 +29,10 @@ class Group:
     def match(self) -> Match | None:
         return next(iter(self.heroes.values()), None)
 
+    @property
+    def is_gemm(self) -> bool:
+        return any(hero.opcode == "dot" for hero in self.heroes)
+
     def inputs(self) -> list[Instruction]:
         return list(dict.fromkeys(x for node in self.nodes for x in node.operands if x not in self.nodes))
 
@@ -50,13 +54,6 @@ def is_structure(node: Instruction) -> bool:
     if node.opcode == "get-tuple-element":
         return not is_variadic(node.operands[0])
     return node.opcode in _STRUCTURE and not is_scalar_literal(node)
-
-
-def base_of(node: Instruction) -> Instruction:
-    """What a chain of reshapes is a view of."""
-    while node.opcode == "reshape":
-        node = node.operands[0]
-    return node
 
 
 def byte_count(node: Instruction) -> int:

@@ -50,6 +50,8 @@ def check_copies(node: Instruction, sites: Collection[Site]) -> Refusal | None:
         return OverLimit("copies of it", len(sites), limit)
     if node.opcode in MOVES and (depth := max(site.offset.depth for site in sites)) > MAX_INDEX_DEPTH:
         return OverLimit("nested divisions in an index", depth, MAX_INDEX_DEPTH)
+    if node.opcode == "concatenate" and len(node.operands) > MAX_FUSED_OPERANDS:
+        return OverLimit("pieces of its user", len(node.operands), MAX_FUSED_OPERANDS)
     return None
 
 

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 
 from ...hlo.cost import element_cost
 from ...hlo.decisions import Refusal
-from ...hlo.ir import Instruction
+from ...hlo.ir import Instruction, base_of
 from ...hlo.reads import REDUCTIONS
 from ...hlo.sites import Permutation, Site, common_dims, element_count, output_site, survey
 from . import limits
-from .graph import Cut, Graph, Group, base_of, byte_count, is_structure
+from .graph import Cut, Graph, Group, byte_count, is_structure
 from .order import Order
 from .refusals import CheaperApart, Illegal, OverLimit
 
@@ -74,7 +74,7 @@ class Merger:
                 producer = self._producer.get(node)
                 if producer is None or not isinstance(reader, Group) or reader not in self._readers[node]:
                     continue
-                is_gemm = any(hero.opcode == "dot" for hero in (*producer.heroes, *reader.heroes))
+                is_gemm = producer.is_gemm or reader.is_gemm
                 if (heroes and not producer.heroes) or (is_gemm and self.graph.opt_level < 2):
                     continue
                 if reason := self._join(producer, reader):
@@ -181,8 +181,6 @@ class Merger:
             if node.opcode in REDUCTIONS:
                 staging = staging.with_stage(node, found, self.graph.counters)
                 yield Illegal.REDUCTION_IN_TEMPLATE if group.heroes else None
-            if node.opcode == "concatenate" and len(node.operands) > limits.MAX_FUSED_OPERANDS:
-                yield OverLimit("pieces of its user", len(node.operands), limits.MAX_FUSED_OPERANDS)
         yield staging.check(self.graph.platform)
         code = sum(limits.code_size(node, len(found)) for node, found in inner.items())
         if code > limits.MAX_CODE:

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from ...hlo.cost import element_cost
 from ...hlo.decisions import Refusal
 from ...hlo.index import Index
-from ...hlo.ir import Instruction
+from ...hlo.ir import Instruction, base_of
 from ...hlo.reads import REDUCTIONS, result_dims, update_offset
 from ...hlo.sites import Site, element_count, offset_in, operand_sites
 from . import limits
-from .graph import Cut, Graph, Group, base_of, byte_count, is_structure, is_variadic
+from .graph import Cut, Graph, Group, byte_count, is_structure, is_variadic
 from .refusals import CheaperToStore, Illegal, IsHero, OverLimit, SharedReduction
 
 #: A value with several users is expected to be stored once it costs this much, or has this many sources.
@@ -170,15 +170,12 @@ class Placer:
 
     def _why_illegal(self, node: Instruction, group: Group, sites: dict[Site, None]) -> Refusal | None:
         graph, load = self.graph, self._loads[group]
-        in_gemm = any(hero.opcode == "dot" for hero in group.heroes)
-        if node.opcode != "reshape" and graph.opt_level < (2 if in_gemm or node.opcode == "dot" else 1):
+        if node.opcode != "reshape" and graph.opt_level < (2 if group.is_gemm or node.opcode == "dot" else 1):
             return Illegal.FUSION_IS_OFF
         if not sites:
             return None
         if reason := limits.check_copies(node, sites):
             return reason
-        if node.opcode == "concatenate" and len(node.operands) > limits.MAX_FUSED_OPERANDS:
-            return OverLimit("pieces of its user", len(node.operands), limits.MAX_FUSED_OPERANDS)
         added = limits.code_size(node, len(sites))
         if added and load.code + added > limits.MAX_CODE and group.outputs[0].opcode != "concatenate":
             return OverLimit("instructions in one kernel", load.code + added, limits.MAX_CODE)
